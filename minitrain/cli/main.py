@@ -1,0 +1,61 @@
+"""`minitrain COMMAND`. A command is a module here with `add_arguments(parser)` and `run(args) -> status`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from minitrain import __version__
+from minitrain.errors import RunError, UsageError
+
+COMMANDS = {
+    "tour": "train all four stages and show memory, traffic, time and hash side by side",
+    "report": "write one HTML page about one or more runs",
+    "compare": "compare the loss curves of runs",
+    "plan": "predict memory, traffic and step time for any model size and rank count",
+    "oracle": "check a recipe against JAX, MLX, torch-xla or PyTorch",
+    "predict": "write a trained run's predictions as CSV",
+    "export": "write a run's weights as safetensors, in PyTorch's layouts",
+    "data": "download or inspect a data set",
+    "course": "make starter code and grade the assignments",
+    "doctor": "check the MPI installation and say how to mend it",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises instead of printing, so that a bad flag is reported in one line, by one rank."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def report(error: Exception, *, quiet: bool = False) -> int:
+    """Print a failure's one message and return its exit status."""
+    if not quiet:
+        print(f"minitrain: error: {error}", file=sys.stderr, flush=True)
+    return 1 if isinstance(error, RunError) else 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(
+        prog="minitrain", epilog="To train: [mpirun -n N] python -m minitrain.{ddp,zero1,zero2,zero3} --help"
+    )
+    parser.add_argument("--version", action="version", version=f"minitrain {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv and argv[0] == name:  # Import only the command that runs: some are slow to load.
+            module = importlib.import_module(f"minitrain.cli.{name}")
+            module.add_arguments(command)
+    try:
+        args = parser.parse_args(argv)
+        if args.command is None:
+            parser.print_help()
+            return 0
+        return int(module.run(args))
+    except (UsageError, RunError, OSError) as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return 130

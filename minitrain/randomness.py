@@ -1,0 +1,34 @@
+"""Random numbers that depend on a key alone, never on what was drawn before or on which rank asks."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def _digest(key: tuple[int | str, ...]) -> int:
+    text = "\0".join(str(part) for part in key)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    """A fresh stream for a key such as (seed, parameter name)."""
+    return np.random.default_rng(_digest(key))
+
+
+def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014): each input bit flips half of the output bits."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def uniform_per_example(indices: NDArray[np.int64], count: int, *key: int | str) -> NDArray[np.float64]:
+    """Numbers in [0, 1) of shape (len(indices), count); row i depends on the key and indices[i] alone.
+
+    So an example gets the same crop and the same dropout mask in any micro-batch on any rank.
+    """
+    stride = np.uint64(0x9E3779B97F4A7C15)
+    rows = _mix(np.uint64(_digest(key)) + indices.astype(np.uint64) * stride)
+    bits = _mix(rows[:, None] + np.arange(1, count + 1, dtype=np.uint64) * stride)
+    return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
