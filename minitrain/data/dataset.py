@@ -1,0 +1,82 @@
+"""What every source of data becomes, however it was saved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minitrain.errors import UsageError
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Images (n, H, W, C) from 0 to 255, as uint8 unless some value is not whole, and labels (n,) int64."""
+
+    images: NDArray[Any]
+    labels: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[NDArray[Any], np.int64]:
+        return self.images[index], self.labels[index]
+
+    def first(self, count: int | None) -> "Dataset":
+        """A view of the first `count` examples; all of them if there are fewer, or for None."""
+        if count is not None and count < 0:
+            raise UsageError(f"cannot take the first {count} examples")
+        return Dataset(self.images[:count], self.labels[:count])
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """A training set and a test set."""
+
+    train: Dataset
+    test: Dataset
+    class_names: tuple[str, ...]
+    fingerprint: str  # SHA-256 of pixels, labels, shapes and split.
+    description: str  # One line: what was chosen and detected.
+    source: str  # Loads the same data again, from any folder.
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Examples to predict. `labels` index `class_names`, which need not be the classes of any model."""
+
+    images: NDArray[Any]
+    labels: NDArray[np.int64] | None
+    names: tuple[str, ...] | None
+    class_names: tuple[str, ...] | None
+    description: str
+
+
+def collate(examples: Sequence[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Stack (x, y) pairs of arrays, PIL images or torch tensors. Images come out as (n, H, W, C)."""
+    if not examples or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in examples):
+        raise UsageError("the default collate function needs (input, target) pairs; pass one of your own")
+    return _stack([_input(x) for x, _ in examples]), _stack([_array(y) for _, y in examples])
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")  # Asking torch would mean importing it.
+
+
+def _array(value: Any) -> NDArray[Any]:
+    return np.asarray(value.detach().cpu().numpy() if _is_tensor(value) else value)
+
+
+def _input(x: Any) -> NDArray[Any]:
+    if hasattr(x, "getbands"):  # A PIL image. In modes P and 1 its array would not hold brightness.
+        return np.atleast_3d(x.convert({"P": "RGB", "1": "L"}[x.mode]) if x.mode in ("P", "1") else x)
+    array = _array(x)
+    return array.transpose(1, 2, 0) if _is_tensor(x) and array.ndim == 3 else array
+
+
+def _stack(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    for array in arrays:
+        if array.shape != arrays[0].shape:
+            raise UsageError(f"examples of shapes {arrays[0].shape} and {array.shape} cannot share a batch")
+    return np.ascontiguousarray(np.stack(arrays))
