@@ -24,6 +24,7 @@ _IDX_FILES = (
     "t10k-images-idx3-ubyte.gz",
     "t10k-labels-idx1-ubyte.gz",
 )
+_CIFAR_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://dataset.bj.bcebos.com/cifar/")
 
 
 def _idx_sums(*sums: str) -> dict[str, str]:
@@ -68,13 +69,13 @@ PUBLISHED = {
     "cifar10": Published(
         folder=".",
         places=("cifar-10-batches-py", "cifar-10-python.tar.gz", "cifar10"),
-        mirrors=("https://www.cs.toronto.edu/~kriz/",),
+        mirrors=_CIFAR_MIRRORS,
         md5={"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
     ),
     "cifar100": Published(
         folder=".",
         places=("cifar-100-python", "cifar-100-python.tar.gz", "cifar100"),
-        mirrors=("https://www.cs.toronto.edu/~kriz/",),
+        mirrors=_CIFAR_MIRRORS,
         md5={"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
     ),
 }

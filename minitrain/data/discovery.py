@@ -35,9 +35,9 @@ def discover(path: Path, *, alone: bool = False, archives: int = 2) -> Found:
         return _from_file(path, alone, archives)
     if not path.is_dir():
         raise UsageError(f"{path}: not a regular file or a folder")
-    if _split_of(path) and not alone and path in (siblings := _split_folders(path.parent)).values():
-        if found := _picture_set(path.parent, siblings):
-            return found
+    siblings = _split_folders(path.parent) if _split_of(path) and not alone else {}
+    if path in siblings.values() and (found := _picture_set(path.parent, siblings)):
+        return found
     search = _Search(archives)
     sets = search.sets_in(path, MAX_DEPTH) or search.last_resort(path)
     if len(sets) > 1:
@@ -111,7 +111,7 @@ def _archive_set(path: Path, archives: int) -> Found:
 
 
 def _split_of(folder: Path) -> str | None:
-    """`train`, `Test`, `training_set` and `val-images` are splits; `test tube` and `freight train` are not."""
+    """`Test`, `training_set` and `val-images` are splits; `test tube` and `freight train` are not."""
     parts = [word for word in words(folder.name) if word not in ("set", "data", "images", "seg")]
     return SPLITS.get(parts[0]) if len(parts) == 1 else None
 

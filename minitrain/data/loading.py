@@ -57,7 +57,9 @@ def _load(
             advice = "; for all of MNIST run: minitrain data fetch mnist"
     try:
         name, title, found = _locate(source, alone=assemble is for_prediction)
-        entry = cached(f"{assemble.__name__} {found.place}", found.files, lambda: assemble(*found.read()))
+        entry = cached(
+            f"{assemble.__name__} {title} {found.place}", found.files, lambda: assemble(*found.read())
+        )
     except MemoryError as error:  # Under a limit that the checks cannot see, such as ulimit -v.
         raise UsageError(f"{source}: too large for memory") from error
     except OSError as error:

@@ -15,7 +15,16 @@ from typing import Any, BinaryIO
 from minitrain.errors import UsageError
 
 _PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    RuntimeError,
+    UnicodeDecodeError,
+)
 _FORMATS = {
     "IDX": rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x04]",
     "HDF5": rb"(.{512})?\x89HDF",
@@ -39,28 +48,33 @@ def zip_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[BinaryIO]:
-    """The file's content, through gzip, bzip2, xz or a zip of one file. Damage becomes a UsageError."""
+def damage_explained(path: Path) -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            stream: Any = stack.enter_context(open(path, "rb"))
-            for _ in range(2):  # Some servers pack a packed file again.
-                start = stream.read(8)
-                stream.seek(0)
-                for magic, unpack in _PACKERS.items():
-                    if start.startswith(magic):
-                        stream = stack.enter_context(unpack(stream))
-                if start.startswith(b"PK\x03\x04"):
-                    archive = stack.enter_context(zipfile.ZipFile(stream))
-                    members = zip_members(archive)
-                    if len(members) == 1 and not members[0].filename.endswith(".npy"):
-                        stream = stack.enter_context(archive.open(members[0]))
-                    stream.seek(0)
-            yield stream
+        yield
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.strerror:
             raise UsageError(f"{path}: cannot be read: {error.strerror}") from error
         raise UsageError(f"{path}: damaged or cut short ({error})") from error
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[BinaryIO]:
+    """The file's content, through gzip, bzip2, xz or a zip of one file. Damage becomes a UsageError."""
+    with damage_explained(path), ExitStack() as stack:
+        stream: Any = stack.enter_context(open(path, "rb"))
+        for _ in range(2):  # Some servers pack a packed file again.
+            start = stream.read(8)
+            stream.seek(0)
+            for magic, unpack in _PACKERS.items():
+                if start.startswith(magic):
+                    stream = stack.enter_context(unpack(stream))
+            if start.startswith(b"PK\x03\x04"):
+                archive = stack.enter_context(zipfile.ZipFile(stream))
+                members = zip_members(archive)
+                stream.seek(0)
+                if len(members) == 1 and not members[0].filename.endswith(".npy"):
+                    stream = stack.enter_context(archive.open(members[0]))
+        yield stream
 
 
 def size_bound(path: Path) -> int | None:
