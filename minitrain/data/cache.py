@@ -94,7 +94,7 @@ def _write(path: Path, stamp: str, entry: Entry) -> None:
     try:
         with open(partial, "wb") as file:
             checksum = 0
-            for block in (header, *(np.ascontiguousarray(array).data for array in entry.arrays.values())):
+            for block in [memoryview(header), *(np.ascontiguousarray(a).data for a in entry.arrays.values())]:
                 padding = bytes(-(file.tell() + file.write(block)) % _ALIGNMENT)
                 file.write(padding)
                 checksum = zlib.crc32(padding, zlib.crc32(block, checksum))

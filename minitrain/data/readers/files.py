@@ -39,7 +39,7 @@ HEAD_BYTES = 1 << 16
 
 def is_hidden(name: str) -> bool:
     """Whether an operating system or a tool, not the user, made this file or folder."""
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "@eaDir")
+    return (name != ".." and name.startswith((".", "~$"))) or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def zip_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:

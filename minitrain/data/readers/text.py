@@ -128,7 +128,7 @@ def _are_column_numbers(row: list[str], numbers: list[float], path: Path) -> boo
         return any(map(counts_up, (numbers, numbers[1:], numbers[:-1])))
     if counts_up(numbers) and len(numbers) == width_of(row):
         raise UsageError(
-            f"{path}: cannot tell whether the row {row[0]}, {row[1]}, {row[2]}, ... is a header or an example; "
+            f"{path}: cannot tell whether the row {row[0]}, {row[1]}, ... is a header or an example; "
             "start the file with a header such as label,pixel0,pixel1,..."
         )
     return counts_up(numbers)
