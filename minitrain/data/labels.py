@@ -1,5 +1,6 @@
 """Bring stored labels (numbers, one-hot rows or names) to int64 class numbers."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,10 @@ def standard_labels(splits: list[Raw], notes: list[str]) -> tuple[list[NDArray[n
     origins = [raw.labels_origin or raw.origin for raw in splits]
     columns = [_one_column(raw, origin, notes) for raw, origin in zip(splits, origins, strict=True)]
     if any(column.dtype.kind == "U" for column in columns):
-        columns = [column.astype(str) for column in columns]
+        # macOS and Linux store an accented letter differently.
+        columns = [
+            np.array([unicodedata.normalize("NFC", str(name)) for name in c.tolist()]) for c in columns
+        ]
         if not _are_numerals(np.unique(np.concatenate(columns)).tolist()):
             return _number_names(columns, origins)
         columns = [column.astype(np.int64) for column in columns]
@@ -65,6 +69,14 @@ def _number_names(
     names = np.unique(columns[0])
     if len(names) > MAX_CLASSES:
         raise UsageError(f"{origins[0]}: has {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
+    spellings: dict[str, str] = {}
+    for name in names.tolist():
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if len(name) > 1 and spellings.setdefault(plain, name) != name:  # The letters A and a may be classes.
+            raise UsageError(
+                f"{origins[0]}: cannot tell whether {spellings[plain]!r} and {name!r} are one class; "
+                "spell them alike, or rename one"
+            )
     for column, origin in zip(columns, origins, strict=True):
         _refuse(~np.isin(column, names), column, origin, f"is not a class of {origins[0]}")
     return [np.searchsorted(names, column).astype(np.int64) for column in columns], names.tolist()

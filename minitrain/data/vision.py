@@ -22,9 +22,10 @@ from minitrain.errors import UsageError, import_extra
 def locate(class_name: str) -> Found:
     """Only the class knows which files it reads, so the cache watches all of the data folder."""
     root = data_folders()[0]
-    files = []
-    for folder, folders, names in os.walk(root):
-        folders[:] = sorted(f for f in folders if not is_hidden(f) and Path(folder, f) != cache_folder())
+    files, seen = [], {cache_folder().resolve()}
+    for folder, folders, names in os.walk(root, followlinks=True):
+        seen.add(Path(folder).resolve())
+        folders[:] = sorted(f for f in folders if not is_hidden(f) and Path(folder, f).resolve() not in seen)
         files += [os.path.join(folder, name) for name in sorted(names) if not is_hidden(name)]
     return Found(root, files, lambda: ("torchvision", _read(class_name, root)))
 

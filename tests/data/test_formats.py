@@ -5,6 +5,7 @@ import gzip
 import lzma
 import pickle
 import shutil
+import struct
 
 import h5py
 import numpy as np
@@ -221,3 +222,36 @@ def test_fingerprint_sees_pixels_labels_shape_and_split(tmp_path):
     reshaped = [x.reshape(-1, 5, 20), y, u.reshape(-1, 5, 20), v]
     sets = [[x, y, u, v], [x, y, u ^ 1, v], [x, y[::-1], u, v], moved, reshaped]
     assert len({load(save_npz(tmp_path / f"{i}.npz", s)).fingerprint for i, s in enumerate(sets)}) == 5
+
+
+def test_cifar_as_python_2_pickled_it(tmp_path):
+    class Python2Pickler(pickle._Pickler):
+        def save(self, value, *_):
+            if isinstance(value, str | bytes):  # It had one type for both.
+                content = value if isinstance(value, bytes) else value.encode()
+                self.write(pickle.BINSTRING + struct.pack("<i", len(content)) + content)
+            else:
+                super().save(value)
+
+    images, labels, _, _ = examples(side=32, channels=3)
+    with open(tmp_path / "test_batch", "wb") as file:
+        rows = images.transpose(0, 3, 1, 2).reshape(12, -1)
+        Python2Pickler(file, 2).dump({"data": rows, "labels": labels.tolist()})
+    inputs = load_inputs(tmp_path)
+    assert np.array_equal(inputs.images, images) and np.array_equal(inputs.labels, labels)
+
+
+def test_csv_labels_in_files_of_their_own_or_one_hot(tmp_path):
+    arrays = examples()
+    for name, array in by_key(arrays).items():
+        np.savetxt(tmp_path / f"{name}.csv", array.reshape(len(array), -1), delimiter=",")
+    assert_holds(load(tmp_path), arrays)
+    header = ",".join([f"p{i}" for i in range(36)] + [f"label_{i}" for i in range(3)])
+    rows = np.hstack([arrays[0].reshape(12, -1), np.eye(3)[arrays[1]]])
+    np.savetxt(tmp_path / "hot.csv", rows, "%g", ",", header=header)
+    assert np.array_equal(load_inputs(tmp_path / "hot.csv").labels, arrays[1])
+
+
+def test_an_accent_is_one_letter_however_it_is_stored(tmp_path):
+    (tmp_path / "set.csv").write_text("kind,p0,p1,p2,p3,Notes\n\xe9,1,2,3,9,\ne\u0301,1,2,3,9,x\n", "utf-8")
+    assert load_inputs(tmp_path).class_names == ("\xe9",)

@@ -195,3 +195,9 @@ def test_too_large_for_memory(tmp_path, monkeypatch, kind):
         save(kind, tmp_path)
     monkeypatch.setattr(limits, "available_memory", lambda: 100)
     assert_refused(tmp_path, tmp_path, "too large for memory")
+
+
+@pytest.mark.parametrize("spelling", ["CAT", "cat.", "ｃａｔ"])
+def test_one_class_spelled_two_ways(tmp_path, spelling):
+    (tmp_path / "set.csv").write_text(f"label,p0,p1,p2,p3\ncat,5,6,7,8\n{spelling},8,7,6,5\n", "utf-8")
+    assert_refused(tmp_path, "set.csv", spelling, "are one class")

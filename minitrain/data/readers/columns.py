@@ -15,6 +15,7 @@ from minitrain.errors import UsageError
 
 _LABELS = {"label", "labels", "class", "target", "y", "digit", "category", "classid", "classname"}
 _ROW_NAMES = {"", "unnamed#", "id", "index", "idx", "row", "rowid", "imageid", "file", "filename", "path"}
+_REMARKS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 _NAME_IT = "add a header that calls it label"
 
 
@@ -64,7 +65,9 @@ def _from_header(names: list[str], path: Path) -> Columns:
     rest = [i for i, pattern in enumerate(patterns) if not (numbered and pattern == common)]
     labels = [i for i in rest if patterns[i] in _LABELS]
     one_hot = [i for i in rest if patterns[i].endswith("#") and patterns[i][:-1] in _LABELS]
-    unknown = [i for i in rest if i not in labels and i not in one_hot and patterns[i] not in _ROW_NAMES]
+    unknown = [
+        i for i in rest if i not in labels and i not in one_hot and patterns[i] not in _ROW_NAMES | _REMARKS
+    ]
     if numbered:
         columns = _in_pixel_order([i for i, pattern in enumerate(patterns) if pattern == common], names, path)
         labels = labels or ([] if one_hot else unknown)
