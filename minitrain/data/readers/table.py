@@ -1,6 +1,8 @@
 """CSV files with one image a row."""
 
 import itertools
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,21 +105,16 @@ def _parse_quickly(
     numeric, width = columns.pixels + columns.one_hot, table.width
     others = set(range(width)).difference(numeric)
     converters: Any = {i: keep_label if i == columns.label else lambda _: 0 for i in others}
-    try:
-        values = np.loadtxt(
-            [line.rstrip(table.separator) for _, line in chunk],
-            np.float32,
-            comments=None,
-            delimiter=table.separator.strip(" ") or None,
-            converters=converters,
-            quotechar='"',
-            ndmin=2,
-        )
-    except ValueError:
-        return None
-    if values.shape != (len(chunk), width) or any('"' in label for label in labels):
-        return None
-    return values.take(numeric, axis=1), labels, [number for number, _ in chunk]
+    lines = [line.rstrip(table.separator) for _, line in chunk]
+    delimiter = table.separator.strip(" ") or None
+    for dtype in (np.int32, np.float32):  # Whole numbers parse eight times as fast.
+        labels.clear()
+        with suppress(ValueError, DeprecationWarning), warnings.catch_warnings():
+            warnings.simplefilter("error", DeprecationWarning)  # Before 2.3, NumPy would cut 0.5 to 0.
+            values = np.loadtxt(lines, dtype, None, delimiter, converters, quotechar='"', ndmin=2)
+            if values.shape == (len(chunk), width) and not any('"' in label for label in labels):
+                return values.take(numeric, axis=1).astype(np.float32), labels, [n for n, _ in chunk]
+    return None
 
 
 def _parse(
