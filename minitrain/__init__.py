@@ -1,3 +1,21 @@
 """Distributed training from scratch, in NumPy and MPI. The public names are listed in docs/api.md."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minitrain.comm import Communicator
+    from minitrain.train.settings import Settings
+    from minitrain.train.trainer import Trainer
+
+__all__ = ["Communicator", "Settings", "Trainer"]
 __version__ = "0.1.0"
+
+_HOMES = {"Communicator": "comm", "Settings": "train.settings", "Trainer": "train.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `minitrain.nn` alone loads nothing but NumPy."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minitrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"minitrain.{_HOMES[name]}"), name)

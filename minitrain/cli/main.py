@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -37,7 +38,14 @@ def report(error: Exception, *, quiet: bool = False) -> int:
     return 1 if isinstance(error, RunError) else 2
 
 
+def tolerate_any_text() -> None:
+    """A file or class name that the terminal cannot show is no reason to fail."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    tolerate_any_text()
     argv = sys.argv[1:] if argv is None else argv
     parser = Parser(
         prog="minitrain", epilog="To train: [mpirun -n N] python -m minitrain.{ddp,zero1,zero2,zero3} --help"

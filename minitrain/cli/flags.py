@@ -1,0 +1,106 @@
+"""The training flags. One that is not given is absent from the result, so a recipe's default can stand."""
+
+import argparse
+import re
+from typing import Any
+
+from minitrain.train.recipes import RECIPES
+from minitrain.train.settings import CHOICES
+
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+
+
+def byte_count(text: str) -> int:
+    """Such as 4096, 512KiB or 1.5GB."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?)\s*([kmgt]i?)?b?", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size; write it like 4096, 512KiB or 32GB")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def whole_numbers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of whole numbers like 256,256") from None
+
+
+def _ema_decay(text: str) -> float:
+    """Some frameworks give the decay and others the step, which is 1 − decay; no useful value could be both."""
+    value = float(text)
+    return 1 - value if 0 < value < 0.5 else value
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    switch = {"action": argparse.BooleanOptionalAction}
+
+    def add(names: str, text: str, **options: Any) -> None:
+        group.add_argument(*names.split(), help=text, default=argparse.SUPPRESS, **options)
+
+    group = parser.add_argument_group("what to train")
+    add("--recipe", "sets the defaults of all other flags (default: mlp)", choices=list(RECIPES))
+    add("--data", "mnist, fashion-mnist, cifar10, cifar100, mnist-sample, fake, torchvision:CLASS or a path")
+    add("--hidden", "the MLP's widths", type=whole_numbers, metavar="256,256")
+    add("--arch", "the ResNet's depth: 20, 32, 44, 56, 110 or 1202", metavar="resnet20")
+    add("--dropout", "the share of hidden activations to drop", type=float, metavar="RATE")
+    add("--train-samples --num_train_samples", "use only the first so many", type=int, metavar="COUNT")
+    add("--test-samples --num_test_samples", "use only the first so many", type=int, metavar="COUNT")
+    add("--seed", "keys the weights, the order, augmentation and dropout", type=int)
+    add("--no-shuffle", "take examples in file order", action="store_false", dest="shuffle")
+
+    group = parser.add_argument_group("length and batches")
+    add("--epochs --num_epoch", "also the length of the schedule", type=int, metavar="E")
+    add("--steps", "stop after S steps in all", type=int, metavar="S")
+    add("--batch-size --batch_size", "the global batch, over all ranks", type=int, metavar="B")
+    add("--per-rank-batch-size", "set B to this times the number of ranks", type=int, metavar="b")
+    add(
+        "--micro-batch-size", "examples in one forward pass (default: B/N, rounded up)", type=int, metavar="M"
+    )
+    add("--drop-last", "skip an epoch's last, partial batch", **switch)
+
+    group = parser.add_argument_group("optimisation")
+    add("--optimizer", "adam-uncorrected has no bias correction", choices=CHOICES["optimizer"])
+    add("--lr --init_lr", "the learning rate, or the schedule's peak", type=float)
+    add("--momentum", "for sgd and nesterov", type=float)
+    add(
+        "--weight-decay", "decoupled for adamw, else an L2 term; never on BatchNorm", type=float, metavar="WD"
+    )
+    add("--schedule", "how the rate changes", choices=CHOICES["schedule"])
+    add("--lr-decay-every", "steps between the step schedule's factors of 0.9", type=int, metavar="S")
+    add("--clip-norm", "the largest global gradient norm", type=float, metavar="NORM")
+    add("--ema", "average the weights: a decay (0.999) or a step (0.001)", type=_ema_decay, metavar="DECAY")
+    add("--precision", "fp16 and bf16 keep fp32 master weights", choices=CHOICES["precision"])
+    add(
+        "--loss-scale", "where the dynamic scale starts, or 0 for none (fp16: 32768)", type=float, metavar="X"
+    )
+
+    group = parser.add_argument_group("distribution")
+    add("--exact", "the same bits on any number of ranks; needs --micro-batch-size", action="store_true")
+    add("--collectives", "whose algorithms to use (default: ordered)", choices=CHOICES["collectives"])
+    add("--bucket-size", "group small layers into units up to this size", type=byte_count, metavar="512KiB")
+    add("--recompute", "recompute activations in backward instead of keeping them", **switch)
+    add("--overlap", "communicate while computing", **switch)
+    add("--timeout", "how long to wait for a rank (default: 300)", type=float, metavar="SECONDS")
+    add("--dp_size", "refuse to run unless there are this many ranks", type=int, metavar="N")
+
+    group = parser.add_argument_group("the run folder")
+    add("--out", "default: a new folder under runs/", metavar="DIR")
+    add("--overwrite", "replace the run in --out", action="store_true")
+    add("--resume", "go on with the run in DIR, at any stage and on any number of ranks", metavar="DIR")
+    add("--checkpoint-every", "besides at each epoch's end", type=int, metavar="S")
+    add("--log-every", "steps between printed lines (default: 100)", type=int, metavar="S")
+    add("--trace", "record three steps in trace.json, for Perfetto and `minitrain report`", **switch)
+    add("--tensorboard", "write scalars for TensorBoard", **switch)
+    add(
+        "--target-accuracy", "exit with status 21 if the best evaluation is below it", type=float, metavar="A"
+    )

@@ -1,0 +1,68 @@
+"""`python -m minitrain.{ddp,zero1,zero2,zero3}`."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minitrain.cli.flags import add_training_flags
+from minitrain.cli.main import Parser
+from minitrain.cli.ranks import run_on_ranks
+from minitrain.comm import Communicator
+from minitrain.errors import UsageError
+from minitrain.train.assembly import recipe_config, recipe_trainer
+from minitrain.train.recipes import recipe_settings
+from minitrain.train.resume import require_same_training
+from minitrain.train.settings import Settings
+
+MISSED_TARGET = 21
+
+
+def main(stage: str, argv: Sequence[str] | None = None) -> int:
+    return run_on_ranks(lambda world: _train(stage, argv, world))
+
+
+def _train(stage: str, argv: Sequence[str] | None, world: Communicator) -> int:
+    parser = Parser(
+        prog=f"python -m minitrain.{stage}", description=f"Train with {stage}, under mpirun or alone."
+    )
+    add_training_flags(parser)
+    with contextlib.redirect_stdout(sys.stdout if world.rank == 0 else io.StringIO()):  # --help, once.
+        given: dict[str, Any] = vars(parser.parse_args(argv)) | {"stage": stage}
+    _apply_rank_count(given, world.size)
+    out, overwrite, resume = given.pop("out", None), given.pop("overwrite", False), given.pop("resume", None)
+    if resume is None:
+        settings = recipe_settings(**given)
+    else:
+        if overwrite or (out is not None and Path(out).resolve() != Path(resume).resolve()):
+            raise UsageError("--resume goes on in its own folder, so it takes neither --out nor --overwrite")
+        out, saved = resume, Settings.from_config(recipe_config(Path(resume), world))
+        given.setdefault("steps", None)
+        settings = replace(saved, **given)
+        require_same_training(saved.training_part(), settings, Path(out))
+
+    best = recipe_trainer(settings).fit(out, overwrite=overwrite, resume=resume is not None)[
+        "best_test_accuracy"
+    ]
+    target = settings.target_accuracy
+    if target is None or best >= (target / 100 if target > 1 else target):
+        return 0
+    if world.rank == 0:
+        print(f"minitrain: the best accuracy, {best:.4f}, is below the target of {target:g}", file=sys.stderr)
+    return MISSED_TARGET
+
+
+def _apply_rank_count(given: dict[str, Any], ranks: int) -> None:
+    if (expected := given.pop("dp_size", ranks)) != ranks:
+        raise UsageError(
+            f"--dp_size is {expected}, but the job has {ranks}; start it with mpirun -n {expected}"
+        )
+    if "per_rank_batch_size" in given:
+        if "batch_size" in given:
+            raise UsageError("give --batch-size or --per-rank-batch-size, not both")
+        if given["per_rank_batch_size"] < 1:
+            raise UsageError("--per-rank-batch-size must be at least 1")
+        given["batch_size"] = given.pop("per_rank_batch_size") * ranks

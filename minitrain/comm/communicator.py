@@ -1,0 +1,202 @@
+"""The Communicator: collectives on NumPy arrays that are checked, counted and timed."""
+
+import copy
+import importlib
+import math
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from minitrain.comm.buffers import check_divisible, describe, flat_input, flat_output
+from minitrain.comm.launcher import start_mpi
+from minitrain.comm.link import Link
+from minitrain.errors import UsageError
+from minitrain.meter.meter import Meter
+from minitrain.nn.arrays import Array
+
+T = TypeVar("T")
+
+COLLECTIVES = {"ordered": "ordered", "ring": "ring", "mpi": "native"}  # The module of each variant.
+DEFAULT_TIMEOUT = 300.0
+_OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass
+class Traffic:
+    calls: int = 0
+    bytes_sent: int = 0
+    seconds: float = 0.0  # Waiting for the slowest rank included.
+
+
+class Communicator:
+    """A group of ranks: all of the job's, or those of an mpi4py communicator, or a part made by `split`.
+
+    Every rank of the group must make the same calls in the same order. If they do not, or if one is more
+    than `timeout` seconds late, the call raises instead of hanging. Inputs in any memory order are copied
+    as needed; an `out` must be C-contiguous. `traffic` has the totals of each collective.
+    """
+
+    def __init__(
+        self, collectives: str = "ordered", *, timeout: float = DEFAULT_TIMEOUT, mpi_comm: Any = None
+    ) -> None:
+        if collectives not in COLLECTIVES:
+            raise UsageError(f"collectives must be one of {', '.join(COLLECTIVES)}, not {collectives!r}")
+        mpi = start_mpi()
+        from minitrain.comm.guard import Guard  # These need MPI to be loaded.
+        from minitrain.comm.job import this_job
+
+        job = this_job()
+        own = (mpi.COMM_WORLD if mpi_comm is None else mpi_comm).Dup()
+        self.rank: int = own.rank
+        self.size: int = own.size
+        self.ranks_on_machine = job.ranks_on_machine
+        self.collectives = collectives
+        self.traffic: dict[str, Traffic] = defaultdict(Traffic)
+        self.meter = Meter()
+        self.guard = Guard(job, own, timeout)
+        self._link = Link(own, self.meter, self.guard.wait)
+        self._algorithms = importlib.import_module(f"minitrain.comm.{COLLECTIVES[collectives]}")
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(traffic.bytes_sent for traffic in self.traffic.values())
+
+    def all_reduce(self, x: Array, out: Array | None = None, *, op: str = "sum") -> Array:
+        """Every rank gets the elementwise "sum", "max" or "min" of all ranks' x. `out` may be x."""
+        combine, x = _operation(op), np.asarray(x)
+        out = np.empty(x.shape, x.dtype) if out is None else out
+        arrays = flat_input(x), flat_output(out, x.size, x.dtype)
+        self._run("all_reduce", f"{describe(x)}, {op}", self._algorithms.all_reduce, *arrays, combine)
+        return out
+
+    def reduce_scatter(
+        self, x: Array, out: Array | None = None, *, op: str = "sum", accumulate: bool = False
+    ) -> Array:
+        """Rank r gets the r-th of N equal pieces of the ranks' sum, flat. `out` may be that piece of x.
+
+        With `accumulate`, the sum is added to what `out` holds.
+        """
+        combine, x = _operation(op), flat_input(x)
+        size = check_divisible(x, self.size)
+        if accumulate and out is None:
+            raise ValueError("accumulate needs an `out` to add to")
+        out = np.empty(size, x.dtype) if out is None else out
+        shard = flat_output(out, size, x.dtype)
+        call = "reduce_scatter", f"{describe(x)}, {op}", self._algorithms.reduce_scatter
+        if not accumulate:
+            self._run(*call, x, shard, combine)
+        elif self.collectives == "ordered":
+            self._run(*call, x, shard, combine, True)
+        else:
+            total = self._link.scratch(size, x.dtype)
+            self._run(*call, x, total, combine)
+            combine(shard, total, out=shard)
+        return out
+
+    def all_gather(self, shard: Array, out: Array | None = None) -> Array:
+        """Every rank gets all ranks' shards, joined along axis 0. `shard` may be its own piece of `out`."""
+        shard = np.atleast_1d(shard)
+        if out is None:
+            shape = (self.size * len(shard), *shard.shape[1:])
+            out = self.meter.track("transient", np.empty(shape, shard.dtype))
+        arrays = flat_input(shard), flat_output(out, self.size * shard.size, shard.dtype)
+        self._run("all_gather", describe(shard), self._algorithms.all_gather, *arrays)
+        return out
+
+    def all_to_all(self, x: Array) -> Array:
+        """Cut x into N equal pieces. Piece i of rank r's result is piece r of rank i's x."""
+        x = np.asarray(x)
+        check_divisible(x, self.size)
+        out = np.empty(x.shape, x.dtype)
+        self._run("all_to_all", describe(x), self._algorithms.all_to_all, flat_input(x), out.reshape(-1))
+        return out
+
+    def broadcast(self, x: Array, root: int = 0) -> Array:
+        """Overwrite x with the root's x, and return it."""
+        self._check_rank(root)
+        flat = flat_input(x) if self.rank == root else flat_output(x, x.size, x.dtype)
+        self._run("broadcast", f"{describe(x)}, root {root}", self._algorithms.broadcast, flat, root)
+        return x
+
+    def barrier(self) -> None:
+        self._run("barrier", "", lambda link: None)  # The guard's agreement is a barrier already.
+
+    def send(self, x: Array, destination: int) -> None:
+        """Blocks until `destination` calls `receive`, however small x is, so deadlocks show at any size."""
+        self._check_rank(destination, other=True)
+        x = flat_input(x)
+        with self._counting("send"):
+            self.guard.announce(describe(x), destination)
+            self._link.send(x, destination)
+
+    def receive(self, out: Array, source: int) -> Array:
+        self._check_rank(source, other=True)
+        flat = flat_output(out, out.size, out.dtype)
+        with self._counting("receive"):
+            self.guard.expect(describe(flat), source)
+            self._link.receive(flat, source)
+        return out
+
+    def split(self, color: int, key: int = 0) -> "Communicator":
+        """A Communicator for the ranks that gave the same color, numbered by key and then by rank."""
+        self._run("split", "", lambda link: None)
+        group = self._link.mpi_comm.Split(color, key)
+        part = Communicator(self.collectives, timeout=self.guard.timeout, mpi_comm=group)
+        group.Free()
+        return part
+
+    def all_gather_objects(self, value: T) -> list[T]:
+        """Every rank's small Python object, in rank order."""
+        mine = np.frombuffer(pickle.dumps(value), np.uint8)
+        longest = int(self.all_reduce(np.array([len(mine)]), op="max")[0])
+        rows = self.all_gather(np.pad(mine, (0, longest - len(mine)))[None])
+        return [pickle.loads(row.tobytes()) for row in rows]
+
+    def with_own_counters(self) -> "Communicator":
+        """The same group with a separate `traffic`, to keep bookkeeping out of the model's figures."""
+        twin = copy.copy(self)
+        twin.traffic = defaultdict(Traffic)
+        return twin
+
+    @contextmanager
+    def without_deadline(self) -> Iterator[None]:
+        """For waiting on work of unknown length, such as a download. A failed rank is still noticed."""
+        timeout, self.guard.timeout = self.guard.timeout, math.inf
+        try:
+            yield
+        finally:
+            self.guard.timeout = timeout
+
+    def _run(self, name: str, details: str, algorithm: Callable[..., None], *arguments: object) -> None:
+        with self._counting(name):
+            if self.size > 1:
+                self.guard.agree(f"{name}({details})")
+            algorithm(self._link, *arguments)
+
+    @contextmanager
+    def _counting(self, name: str) -> Iterator[None]:
+        start, before = time.perf_counter(), self._link.bytes_sent
+        sent: dict[str, int] = {}
+        with self.meter.span(name, "collective", sent):
+            yield
+            sent["bytes"] = self._link.bytes_sent - before
+        traffic = self.traffic[name]
+        traffic.calls += 1
+        traffic.bytes_sent += sent["bytes"]
+        traffic.seconds += time.perf_counter() - start
+
+    def _check_rank(self, rank: int, *, other: bool = False) -> None:
+        if not 0 <= rank < self.size or (other and rank == self.rank):
+            raise ValueError(f"rank {self.rank} of {self.size} cannot address rank {rank}")
+
+
+def _operation(name: str) -> np.ufunc:
+    if name not in _OPERATIONS:
+        raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, not {name!r}")
+    return _OPERATIONS[name]

@@ -1,0 +1,61 @@
+"""Point-to-point messages: what the collective algorithms are written on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minitrain.meter.meter import Meter
+from minitrain.nn.arrays import Array, DType
+
+_TAG = 0
+
+
+def as_bytes(array: Array) -> Array:
+    """Everything travels as bytes, which also serves types that MPI does not know, such as bfloat16."""
+    if not array.flags.c_contiguous:
+        raise ValueError("MPI needs a C-contiguous buffer, and would scramble this one")
+    return array.reshape(-1).view(np.uint8)
+
+
+class Link:
+    """Moves contiguous arrays between the `size` ranks of a group, and counts the bytes it sends."""
+
+    def __init__(self, mpi_comm: Any, meter: Meter, wait: Callable[[list[Any]], None]) -> None:
+        self.mpi_comm = mpi_comm
+        self.rank: int = mpi_comm.rank
+        self.size: int = mpi_comm.size
+        self.wait = wait
+        self.bytes_sent = 0
+        self._meter = meter
+
+    def exchange(self, sends: Sequence[tuple[Array, int]], receives: Sequence[tuple[Array, int]]) -> None:
+        """Send and receive these (array, rank) pairs, all at once, so that their order cannot deadlock."""
+        requests = [self.mpi_comm.Irecv(as_bytes(array), source, _TAG) for array, source in receives]
+        for array, destination in sends:
+            requests.append(self.mpi_comm.Isend(as_bytes(array), destination, _TAG))
+            self.bytes_sent += array.nbytes
+        self.wait(requests)
+
+    def send(self, array: Array, destination: int) -> None:
+        """May block until `destination` receives: a ring in which everyone sends first deadlocks."""
+        self.exchange([(array, destination)], [])
+
+    def receive(self, out: Array, source: int) -> None:
+        self.exchange([], [(out, source)])
+
+    def send_receive(self, array: Array, destination: int, out: Array, source: int) -> None:
+        self.exchange([(array, destination)], [(out, source)])
+
+    def scratch(self, size: int, dtype: DType) -> Array:
+        """A temporary buffer that shows in the memory figures."""
+        return self._meter.empty("transient", size, dtype)
+
+    def others(self) -> list[int]:
+        """The other ranks, starting with the next, so that they do not all address rank 0 first."""
+        return [(self.rank + distance) % self.size for distance in range(1, self.size)]
+
+    def pieces(self, array: Array) -> list[Array]:
+        """A flat array as `size` consecutive views, one a rank. Their lengths differ by one at most."""
+        cuts = [len(array) * rank // self.size for rank in range(self.size + 1)]
+        return [array[cuts[rank] : cuts[rank + 1]] for rank in range(self.size)]

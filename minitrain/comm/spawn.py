@@ -1,0 +1,75 @@
+"""Start a job from Python, with the `mpirun` that belongs to this environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from minitrain.errors import UsageError
+
+# Open MPI needs these to run more ranks than cores, or in a container. MPICH ignores them, but would
+# reject the equivalent flags.
+_OPEN_MPI = {
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+def find_mpirun() -> str:
+    """The one beside this Python, unless MPI4PY_LIBMPI chooses another library; else the one on PATH."""
+    beside = (
+        None if "MPI4PY_LIBMPI" in os.environ else shutil.which("mpirun", path=Path(sys.executable).parent)
+    )
+    if (found := beside or shutil.which("mpirun")) is None:
+        raise UsageError(
+            "there is no mpirun beside this Python or on PATH; install one with: pip install mpich"
+        )
+    return found
+
+
+def start_ranks(
+    ranks: int, arguments: Sequence[object], env: Mapping[str, str] | None = None
+) -> subprocess.Popen[str]:
+    """Start `mpirun -n RANKS python ARGUMENTS…`, with its output piped. `env` adds to the environment."""
+    return subprocess.Popen(
+        [find_mpirun(), "-n", str(ranks), sys.executable, *map(str, arguments)],
+        env={**_OPEN_MPI, **os.environ, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
+
+
+def run_ranks(
+    ranks: int,
+    arguments: Sequence[object],
+    *,
+    timeout: float | None = None,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """Run a job to its end. On a timeout or an interrupt, none of its processes is left behind."""
+    with start_ranks(ranks, arguments, env) as job:
+        try:
+            stdout, stderr = job.communicate(timeout=timeout)
+        except BaseException:
+            kill_tree(job.pid)
+            raise
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+
+def kill_tree(pid: int) -> None:
+    """A process group would not do: launchers give their ranks groups of their own."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

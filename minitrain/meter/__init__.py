@@ -1,0 +1,1 @@
+"""Measuring a rank's memory and time, and the formulas that the measurements are set beside."""

@@ -1,0 +1,54 @@
+"""What each stage should cost a rank, in theory (Rajbhandari et al., 2020, section 5)."""
+
+from dataclasses import dataclass
+
+STORAGE_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
+
+# What each stage divides among the ranks.
+SHARDED = {
+    "ddp": (),
+    "zero1": ("optimizer",),
+    "zero2": ("optimizer", "gradients"),
+    "zero3": ("optimizer", "gradients", "parameters"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    parameters: float  # Ψ
+    ranks: int  # N
+    precision: str = "fp32"
+    optimizer_arrays: int = 2  # Adam's m and v. SGD has its velocity, and an EMA adds one.
+    rounds: int = 1  # Micro-batches a rank in one step.
+    exact: bool = False
+
+
+def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
+    """Bytes a rank of "parameters", "gradients" and "optimizer" state, just before the update."""
+    stored = STORAGE_BYTES[work.precision]
+    master_copy = 4 if stored == 2 else 0
+    per_parameter = {
+        "parameters": stored,
+        "gradients": stored,
+        "optimizer": master_copy + work.optimizer_arrays * max(stored, 4),
+    }
+    total = {
+        kind: size * work.parameters / (work.ranks if kind in SHARDED[stage] else 1)
+        for kind, size in per_parameter.items()
+    }
+    if work.exact and "gradients" not in SHARDED[stage]:
+        total["gradients"] += stored * work.parameters / work.ranks  # The accumulator of the ordered sum.
+    return total
+
+
+def passes_per_step(stage: str, work: Workload) -> int:
+    """How many times a step reduce-scatters or all-gathers the whole model. An all-reduce is one of each."""
+    reductions = work.rounds if work.exact or "gradients" in SHARDED[stage] else 1
+    gathers = 2 * work.rounds if "parameters" in SHARDED[stage] else 1
+    return reductions + gathers
+
+
+def bytes_sent_per_step(stage: str, work: Workload) -> float:
+    """Each pass sends Ψ(N − 1)/N elements from every rank."""
+    elements = work.parameters * (work.ranks - 1) / work.ranks
+    return passes_per_step(stage, work) * elements * STORAGE_BYTES[work.precision]

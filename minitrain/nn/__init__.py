@@ -1,0 +1,41 @@
+"""Layers with hand-written backward passes. There is no tape and no autograd."""
+
+from minitrain.nn import init
+from minitrain.nn.activations import GELU, ReLU
+from minitrain.nn.containers import Recompute, Sequential
+from minitrain.nn.convolution import Conv2d
+from minitrain.nn.dropout import Dropout
+from minitrain.nn.gradient_check import check_gradients
+from minitrain.nn.layer import Context, Layer
+from minitrain.nn.linear import Flatten, Linear
+from minitrain.nn.losses import LogSoftmax, cross_entropy, nll
+from minitrain.nn.normalization import BatchNorm, LayerNorm
+from minitrain.nn.parameter import Parameter
+from minitrain.nn.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
+from minitrain.nn.residual import Residual, Shortcut
+
+__all__ = [
+    "GELU",
+    "AvgPool2d",
+    "BatchNorm",
+    "Context",
+    "Conv2d",
+    "Dropout",
+    "Flatten",
+    "GlobalAvgPool",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "LogSoftmax",
+    "MaxPool2d",
+    "Parameter",
+    "ReLU",
+    "Recompute",
+    "Residual",
+    "Sequential",
+    "Shortcut",
+    "check_gradients",
+    "cross_entropy",
+    "init",
+    "nll",
+]

@@ -1,0 +1,59 @@
+"""Layers made of other layers."""
+
+from collections.abc import Iterator
+
+from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.layer import Context, Layer
+
+
+class Sequential(Layer):
+    """Layers applied in turn. Positional ones are named 0, 1, 2, …; keyword ones by their keyword."""
+
+    def __init__(self, *layers: Layer, **named_layers: Layer) -> None:
+        self.layers = {str(index): layer for index, layer in enumerate(layers)} | named_layers
+        for name, layer in self.layers.items():
+            if not isinstance(layer, Layer):
+                raise TypeError(f"layer {name} must be an instance of nn.Layer, not {layer!r}")
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = fₙ(… f₂(f₁(x))). The cache is the list of the layers' caches."""
+        caches = []
+        for layer in self.layers.values():
+            x, cache = layer.forward(x, context)
+            caches.append(cache)
+        return x, caches
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """The chain rule: each layer's dx is the dy of the layer before it."""
+        for layer, layer_cache in zip(reversed(self.layers.values()), reversed(cache), strict=True):
+            dy = layer.backward(dy, layer_cache)
+        return dy
+
+    def _members(self) -> Iterator[tuple[str, object]]:
+        yield from self.layers.items()
+        yield from super()._members()
+
+
+class Wrapper(Layer):
+    """A layer that changes how another one runs, and never a name."""
+
+    def __init__(self, inner: Layer) -> None:
+        self.inner = inner
+
+    def _members(self) -> Iterator[tuple[str, object]]:
+        yield "", self.inner
+
+
+class Recompute(Wrapper):
+    """Keeps only the input, and runs the forward pass again during backward: less memory, more compute.
+
+    Forward changes no state and its randomness is keyed by the context, so the second run has the same bits.
+    """
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        y, _ = self.inner.forward(x, context)
+        return y, (x, context)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        _, inner_cache = self.inner.forward(*cache)
+        return self.inner.backward(dy, inner_cache)

@@ -1,0 +1,54 @@
+"""The fully connected layer, and the reshape that feeds it."""
+
+from minitrain.nn import init
+from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.layer import Context, Layer, unused_gradient
+from minitrain.nn.parameter import Parameter
+
+
+class Linear(Layer):
+    """`weight` is (in, out) and `bias` is (out,). Both start as U(±1/√in) unless initialisers are given."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        weight_init: init.Initializer | None = None,
+        bias_init: init.Initializer | None = None,
+    ) -> None:
+        default = init.uniform(max(in_features, 1) ** -0.5)
+        self.weight = Parameter((in_features, out_features), weight_init or default)
+        self.bias = Parameter((out_features,), bias_init or default) if bias else None
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = x W + b, with x (N, in) and y (N, out). Further leading axes count as more rows."""
+        y = x @ self.weight.data
+        if self.bias is not None:
+            y += self.bias.data
+        return y, x
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """From y[n,o] = Σᵢ x[n,i] W[i,o] + b[o]:
+
+        dW = xᵀ dy        (in, out)
+        db = Σₙ dy[n]     (out,)
+        dx = dy Wᵀ        (N, in)
+        """
+        x = cache
+        x_rows, dy_rows = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
+        self.weight.grad += x_rows.T @ dy_rows
+        if self.bias is not None:
+            self.bias.grad += dy_rows.sum(axis=0)
+        return dy @ self.weight.data.T if self.needs_input_gradient else unused_gradient(x)
+
+
+class Flatten(Layer):
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """(N, …) → (N, features), in C order."""
+        return x.reshape(len(x), -1), x.shape
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """No value changed, so dx is dy in x's shape."""
+        return dy.reshape(cache)

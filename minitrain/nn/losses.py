@@ -1,0 +1,57 @@
+"""Losses. Each returns every example's loss, and the gradient of their *sum*.
+
+The trainer divides by the global batch size, once. A mean taken here would be a mean over one rank's
+micro-batch, and a mean of such means is wrong as soon as the micro-batches differ in size.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.layer import Context, Layer
+
+Loss = Callable[[Array, Array], tuple[Array, Array]]
+
+
+def log_softmax(x: Array) -> Array:
+    """x − log Σ exp x along the last axis. Shifting by the maximum keeps exp from overflowing."""
+    shifted = x - x.max(axis=-1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """Softmax cross-entropy of logits (N, classes) and integer labels (N,).
+
+    losses[n] = −log softmax(logits[n])[labels[n]]     (N,)
+    dlogits   = softmax(logits) − onehot(labels)       (N, classes)
+    """
+    rows = np.arange(len(labels))
+    log_probabilities = log_softmax(logits)
+    dlogits = np.exp(log_probabilities)
+    dlogits[rows, labels] -= 1
+    return -log_probabilities[rows, labels], dlogits
+
+
+def nll(log_probabilities: Array, labels: Array) -> tuple[Array, Array]:
+    """Negative log-likelihood: losses[n] = −log_probabilities[n, labels[n]], with gradient −onehot(labels)."""
+    rows = np.arange(len(labels))
+    gradient = np.zeros_like(log_probabilities)
+    gradient[rows, labels] = -1
+    return -log_probabilities[rows, labels], gradient
+
+
+class LogSoftmax(Layer):
+    """Followed by `nll`, this is `cross_entropy` in two steps."""
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = x − log Σ exp x, along the last axis."""
+        y = log_softmax(x)
+        return y, y
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """∂yᵢ/∂xⱼ = δᵢⱼ − exp yⱼ, so dx = dy − exp(y) · Σ dy."""
+        y = cache
+        dx: Array = dy - np.exp(y) * dy.sum(axis=-1, keepdims=True)
+        return dx

@@ -1,0 +1,107 @@
+"""BatchNorm (Ioffe and Szegedy, 2015) and LayerNorm (Ba et al., 2016)."""
+
+import numpy as np
+
+from minitrain.nn import init
+from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.channels import channel_dot, channel_sum, spread
+from minitrain.nn.layer import Context, Layer
+from minitrain.nn.parameter import Parameter, RunningAverage
+
+
+class BatchNorm(Layer):
+    """Normalises each channel (the last axis) over one micro-batch. `weight` is γ and `bias` is β.
+
+    Frameworks differ in the running statistics used for evaluation: `momentum` is the share of the old
+    value, `unbiased` tracks the variance times m/(m−1), and `debias` corrects the average's start at zero.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        momentum: float = 0.9,
+        eps: float = 1e-5,
+        unbiased: bool = True,
+        debias: bool = False,
+    ) -> None:
+        self.eps = eps
+        self.unbiased = unbiased
+        self.weight = Parameter((channels,), init.constant(1), decay=False)
+        self.bias = Parameter((channels,), init.constant(0), decay=False)
+        self.running_mean = RunningAverage(channels, 0.0, momentum=momentum, debias=debias)
+        self.running_var = RunningAverage(channels, 1.0, momentum=momentum, debias=debias)
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = γ·x̂ + β, with x̂ = (x − μ)/σ and σ = √(variance + eps), for x (N, C) or (N, H, W, C).
+
+        In training, μ and the biased variance are taken over a channel's m values in x. In evaluation
+        they are `running_mean.data` and `running_var.data`.
+        """
+        m = x.size // x.shape[-1]
+        mean = channel_sum(x) / m if context.training else self.running_mean.data
+        y = x - spread(mean, x)
+        variance = channel_dot(y, y) / m if context.training else self.running_var.data
+        y *= spread(self.weight.data / np.sqrt(variance + self.eps), x)
+        y += spread(self.bias.data, x)
+        return y, (x, mean, variance, context.training)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """With sums over a channel's m values:
+
+        dβ = Σ dy
+        dγ = Σ dy·x̂
+        dx = γ/σ · (dy − dβ/m − x̂·dγ/m)
+
+        The last two terms are x's influence through μ and σ, and vanish in evaluation. In training, this
+        also sets `running_mean.observed` to μ, and `running_var.observed` to the variance, times m/(m−1)
+        if `unbiased`: backward runs once a micro-batch, whereas forward may be recomputed.
+        """
+        x, mean, variance, training = cache
+        m = x.size // x.shape[-1]
+        sigma = np.sqrt(variance + self.eps)
+        centred = x - spread(mean, x)
+        dbeta = channel_sum(dy)
+        dgamma = channel_dot(dy, centred) / sigma
+        self.bias.grad += dbeta
+        self.weight.grad += dgamma
+        dx: Array = centred  # Its memory is reused.
+        if training:
+            self.running_mean.observed = mean
+            self.running_var.observed = variance * (m / max(m - 1, 1)) if self.unbiased else variance
+            dx *= spread(-dgamma / (m * sigma), x)
+            dx += dy
+            dx -= spread(dbeta / m, x)
+        else:
+            dx[...] = dy
+        dx *= spread(self.weight.data / sigma, x)
+        return dx
+
+
+class LayerNorm(Layer):
+    """Normalises each example over its last axis, so it needs no running statistics."""
+
+    def __init__(self, features: int, *, eps: float = 1e-5) -> None:
+        self.eps = eps
+        self.weight = Parameter((features,), init.constant(1), decay=False)
+        self.bias = Parameter((features,), init.constant(0), decay=False)
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = γ·x̂ + β, with x̂ = (x − μ)/σ and σ = √(variance + eps), both along the last axis."""
+        mean = x.mean(axis=-1, keepdims=True)
+        sigma = np.sqrt(x.var(axis=-1, keepdims=True) + self.eps)
+        return (x - mean) / sigma * self.weight.data + self.bias.data, (x, mean, sigma)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """With g = dy·γ and means along the last axis: dx = (g − mean(g) − x̂·mean(g·x̂)) / σ.
+
+        dγ = Σ dy·x̂ and dβ = Σ dy, over all other axes.
+        """
+        x, mean, sigma = cache
+        normalized = (x - mean) / sigma
+        self.weight.grad += channel_dot(dy, normalized)
+        self.bias.grad += channel_sum(dy)
+        g = dy * self.weight.data
+        along_normalized = (g * normalized).mean(axis=-1, keepdims=True)
+        dx: Array = (g - g.mean(axis=-1, keepdims=True) - normalized * along_normalized) / sigma
+        return dx

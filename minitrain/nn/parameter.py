@@ -1,0 +1,65 @@
+"""The two kinds of state a layer can have: parameters, which are learned, and running averages."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from minitrain.nn.arrays import Array
+from minitrain.nn.init import Initializer
+from minitrain.randomness import generator
+
+
+class Parameter:
+    """A weight tensor, declared by shape and initialiser.
+
+    It holds no memory of its own. `data` and `grad` are attached by `Layer.initialize` or, in training,
+    are views of a flat buffer that ZeRO attaches and takes away again. So read them afresh in every
+    forward and backward. A frozen parameter is never updated; `decay=False` exempts it from weight decay.
+    """
+
+    data: Array
+    grad: Array
+
+    def __init__(
+        self, shape: Sequence[int], init: Initializer, *, frozen: bool = False, decay: bool = True
+    ) -> None:
+        self.shape = tuple(int(length) for length in shape)
+        if any(length < 1 for length in self.shape):
+            raise ValueError(f"a parameter's lengths must be positive, not {self.shape}")
+        self.size = math.prod(self.shape)
+        self.init = init
+        self.frozen = frozen
+        self.decay = decay
+        self.name = ""
+
+    def initial_value(self, seed: int) -> Array:
+        """Depends on the seed and the name alone, so any rank can create any parameter at any time."""
+        return np.broadcast_to(self.init(generator(seed, self.name), self.shape), self.shape)
+
+
+class RunningAverage:
+    """A buffer that follows a statistic of the batches, such as BatchNorm's mean.
+
+    A layer's backward leaves the micro-batch's value in `observed`. The trainer averages that over the
+    step's micro-batches and calls `update` once, if the step succeeds.
+    """
+
+    def __init__(self, size: int, initial: float, *, momentum: float, debias: bool) -> None:
+        self.initial = initial
+        self.momentum = momentum
+        self.debias = debias
+        self.name = ""
+        self.data: Array = np.full(size, initial)
+        self.observed: Array = np.full(size, initial)
+
+    def update(self, value: Array, count: int) -> None:
+        """a ← a + r·(value − a) with r = 1 − momentum; `count` numbers the updates from 1.
+
+        A debiased average runs h ← m·h + (1−m)·value from zero and is read as h / (1 − mᵗ). Storing that
+        quotient itself gives the same rule with r = (1 − m) / (1 − mᵗ).
+        """
+        rate = 1 - self.momentum
+        if self.debias:
+            rate /= 1 - self.momentum**count
+        self.data += rate * (value - self.data)

@@ -1,0 +1,23 @@
+"""The optimiser's contract."""
+
+from minitrain.nn.arrays import Array
+
+
+class Optimizer:
+    """An elementwise update rule with explicit state.
+
+    Element i's update depends on element i alone. That is all ZeRO needs: a rank may update any slice of
+    the weights and get the bits that one process would.
+    """
+
+    # The state arrays, each shaped like the weights and starting at zero.
+    state_names: tuple[str, ...] = ()
+
+    def update(
+        self, weights: Array, gradient: Array, state: dict[str, Array], *, lr: float, count: int, decay: bool
+    ) -> None:
+        """Change `weights` and `state` in place, and leave `gradient` as it is.
+
+        `count` numbers the updates from 1. `decay` is false for weights that are exempt from weight decay.
+        """
+        raise NotImplementedError

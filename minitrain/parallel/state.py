@@ -1,0 +1,67 @@
+"""The part of one unit that this rank updates: master weights, optimiser state, and their whole tensors."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from minitrain.comm import Communicator
+from minitrain.nn.arrays import Array
+from minitrain.nn.half import is_half, narrow
+from minitrain.parallel.stage import Stage
+
+# An update makes a dozen passes over its arrays. In blocks of this many elements they stay in the cache.
+_BLOCK = 1 << 15
+
+
+class UnitState:
+    """`arrays` has "weights" and each of `names`, all as long as the stage's `owned` slice.
+
+    In mixed precision "weights" is a float32 master copy; otherwise it is the stage's own parameters.
+    """
+
+    def __init__(self, stage: Stage, names: Sequence[str], comm: Communicator) -> None:
+        self.stage = stage
+        self.layout = stage.unit.layout
+        self._comm = comm
+        mixed = is_half(stage.unit.dtype)
+        self.dtype = np.dtype(np.float32) if mixed else stage.unit.dtype
+        self.arrays = {"weights": stage.parameters}
+        for name in ("weights", *names) if mixed else names:
+            self.arrays[name] = comm.meter.zeros("optimizer", len(stage.parameters), self.dtype)
+        self.blocks = list(self._blocks(stage.owned))
+        # For sums over the model. Even where all ranks own everything, each value must be counted once.
+        self.blocks_to_count = list(self._blocks(self.layout.shard(comm.rank)))
+
+    def initialize(self, seed: int) -> None:
+        """Create the initial weights one tensor at a time, keeping only the owned part of each."""
+        starts = {p: span.start for p, span in zip(self.layout.parameters, self.layout.spans, strict=True)}
+        for parameter, part in self.layout.overlaps(self.stage.owned):
+            values = parameter.initial_value(seed).reshape(-1)[_shifted(part, starts[parameter])]
+            self.arrays["weights"][_shifted(part, self.stage.owned.start)] = values
+
+    def publish(self) -> None:
+        """Round the master weights into the stage's parameters."""
+        if self.arrays["weights"] is not self.stage.parameters:
+            self.stage.parameters[...] = narrow(self.arrays["weights"], self.stage.unit.dtype)
+
+    def gather(self, owned_part: Array) -> dict[str, Array]:
+        """Whole, unpadded tensors by name from every rank's part. Collective; they may be live views."""
+        flat = owned_part if len(owned_part) == self.layout.size else self._comm.all_gather(owned_part)
+        return {p.name: view for p, view in zip(self.layout.parameters, self.layout.views(flat), strict=True)}
+
+    def _blocks(self, part: slice) -> Iterator[tuple[slice, bool]]:
+        """(positions in the owned arrays, whether they decay) for all of `part` but frozen weights and padding."""
+        runs: list[tuple[int, int, bool]] = []
+        for parameter, span in self.layout.overlaps(part):
+            if parameter.frozen:
+                continue
+            span = _shifted(span, self.stage.owned.start)
+            continues = runs and runs[-1][1:] == (span.start, parameter.decay)
+            runs.append((runs.pop()[0] if continues else span.start, span.stop, parameter.decay))
+        for start, stop, decay in runs:
+            for block in range(start, stop, _BLOCK):
+                yield slice(block, min(block + _BLOCK, stop)), decay
+
+
+def _shifted(part: slice, origin: int) -> slice:
+    return slice(part.start - origin, part.stop - origin)

@@ -1,0 +1,62 @@
+"""A unit: consecutive layers whose parameters share one flat buffer, and so one collective."""
+
+from minitrain.meter.meter import Meter
+from minitrain.nn.arrays import Array, Cache, DType
+from minitrain.nn.layer import Context, Layer
+from minitrain.parallel.layout import FlatLayout
+
+
+class Unit:
+    """Runs its layers on whatever buffers a stage attaches.
+
+    A rank with no micro-batch left passes None for x and dy. It computes nothing, but its stage still
+    joins every collective, contributing zeros.
+    """
+
+    def __init__(self, name: str, layer: Layer, ranks: int, dtype: DType, meter: Meter) -> None:
+        self.name = name
+        self.layer = layer
+        self.layout = FlatLayout(list(layer.named_parameters().values()), ranks)
+        self.dtype = dtype
+        self.meter = meter
+
+    def whole_buffer(self, kind: str) -> Array:
+        """Zeros for the whole unit, counted as `kind`: "parameters", "gradients" or "transient"."""
+        return self.meter.zeros(kind, self.layout.size, self.dtype)
+
+    def shard_buffer(self, kind: str) -> Array:
+        """Zeros for one shard. A slice of a whole buffer would not do: it keeps all of that alive."""
+        return self.meter.zeros(kind, self.layout.shard_size, self.dtype)
+
+    def attach_parameters(self, flat: Array) -> None:
+        """Make each parameter's `data` a view of a whole buffer."""
+        for parameter, view in zip(self.layout.parameters, self.layout.views(flat), strict=True):
+            parameter.data = view
+
+    def attach_gradients(self, flat: Array) -> None:
+        """Make each parameter's `grad` a view of a whole buffer, which backward then adds to."""
+        for parameter, view in zip(self.layout.parameters, self.layout.views(flat), strict=True):
+            parameter.grad = view
+
+    def detach_parameters(self) -> None:
+        """Drop the views, so that the buffer is freed unless something else refers to it."""
+        for parameter in self.layout.parameters:
+            del parameter.data
+
+    def detach_gradients(self) -> None:
+        for parameter in self.layout.parameters:
+            del parameter.grad
+
+    def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:
+        if x is None:
+            return None, None
+        with self.meter.span(self.name, "forward"):
+            y, cache = self.layer.forward(x, context)
+        self.meter.track_activations(cache)
+        return y, cache
+
+    def backward(self, dy: Array | None, cache: Cache) -> Array | None:
+        if dy is None:
+            return None
+        with self.meter.span(self.name, "backward"):
+            return self.layer.backward(dy, cache)

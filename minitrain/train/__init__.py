@@ -1,0 +1,1 @@
+"""The Trainer, the recipes, checkpoints and the run folder."""

@@ -1,0 +1,107 @@
+"""The file checkpoint.h5: whole tensors by name, and checksums. docs/run-folder.md gives the format."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minitrain.errors import UsageError
+from minitrain.nn.arrays import Array
+from minitrain.train.files import PARTIAL, replace_durably
+
+FORMAT_VERSION = 1
+
+
+class CheckpointWriter:
+    """Writes beside the checkpoint, and replaces it only in `commit`, once everything is on disk."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        import h5py
+
+        self._path = path
+        self._partial = path.with_name(path.name + PARTIAL)
+        self._checksums: dict[str, int] = {}
+        self._file: Any = None
+        self._stream = self._partial.open("w+b")
+        try:
+            # HDF5 does not recover well from a failed write, so meet a full disk before it starts.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._stream.fileno(), 0, size)
+                self._stream.truncate(0)
+            self._file = h5py.File(
+                self._stream, "w", libver=("v110", "v110")
+            )  # These checksum their metadata.
+        except OSError:
+            self.abandon()
+            raise
+
+    def write(self, name: str, tensor: Array) -> None:
+        self._file.create_dataset(name, data=tensor)
+        self._checksums[name] = zlib.crc32(tensor.data)
+
+    def commit(self, state: dict[str, Any]) -> None:
+        text = json.dumps(state | {"checksums": self._checksums}).encode()
+        self._file.create_dataset("state", data=np.frombuffer(text, np.uint8))
+        self._file.attrs["state_checksum"] = zlib.crc32(text)
+        self._file.attrs["format_version"] = FORMAT_VERSION
+        self._file.close()
+        self._stream.close()
+        replace_durably(self._partial, self._path)
+
+    def abandon(self) -> None:
+        for closable in (self._file, self._stream):
+            with suppress(Exception):  # The first failure is the one to report.
+                closable.close()
+        self._partial.unlink(missing_ok=True)
+
+
+class CheckpointReader:
+    """`state` is the run's position and settings. `read` returns a tensor only if its checksum is right."""
+
+    def __init__(self, path: Path) -> None:
+        import h5py
+
+        self.path = path
+        if not path.is_file():
+            raise UsageError(f"there is no checkpoint at {path}")
+        with self._refusing_damage():
+            self._file = h5py.File(path, "r", locking=False)
+            version = int(self._file.attrs["format_version"])
+            if version > FORMAT_VERSION:
+                raise UsageError(
+                    f"{path} has format version {version}, and this minitrain reads up to {FORMAT_VERSION}: "
+                    "it was written by a newer minitrain, so upgrade"
+                )
+            text = self._file["state"][()].tobytes()
+            if zlib.crc32(text) != self._file.attrs["state_checksum"]:
+                raise ValueError("the state's checksum is wrong")
+            self.state: dict[str, Any] = json.loads(text)
+            self._checksums: dict[str, int] = self.state.pop("checksums")
+
+    def names(self) -> list[str]:
+        """Such as "weights/fc1.bias", "buffers/bn.running_var", "optimizer/m/fc1.bias" and "ema/fc1.bias"."""
+        return list(self._checksums)
+
+    def read(self, name: str) -> Array:
+        with self._refusing_damage():
+            tensor = np.asarray(self._file[name][()])
+            if zlib.crc32(tensor.data) != self._checksums[name]:
+                raise ValueError(f"the checksum of {name} is wrong")
+            return tensor
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+            raise UsageError(f"{self.path} is damaged, or is no minitrain checkpoint: {error}") from error

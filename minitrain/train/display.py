@@ -1,0 +1,126 @@
+"""What the user sees of a run: results on stdout, progress on stderr."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from minitrain.errors import import_extra
+from minitrain.meter.formulas import Workload, bytes_sent_per_step, model_state_bytes
+from minitrain.train.settings import Settings
+
+_LABELS = {"parameters": "parameters", "gradients": "gradients", "optimizer": "optimiser state"}
+
+
+class Display:
+    """Only rank 0 has one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._bar: Any = None
+        self._board: Any = None
+        self._tensorboard = import_extra("tensorboardX", "--tensorboard") if settings.tensorboard else None
+
+    def start(self, config: dict[str, Any], step: int, last_step: int, board_folder: Path) -> None:
+        from tqdm import tqdm
+
+        settings, ranks = self._settings, config["ranks"]
+        always = ("optimizer", "lr", "schedule", "precision", "batch_size", "epochs", "seed")
+        changed = [f.name for f in fields(settings) if getattr(settings, f.name) != f.default]
+        shown = [
+            name for name in dict.fromkeys([*always, *changed]) if name not in ("stage", "recipe", "data")
+        ]
+        self.say(
+            f"minitrain {settings.stage} on {ranks} rank{'s' * (ranks > 1)}: {settings.recipe or 'a model'} with "
+            f"{config['parameters']:,} parameters in {config['units']} unit{'s' * (config['units'] > 1)}"
+        )
+        if "data_description" in config:
+            self.say(f"Data: {config['data_description']}")
+        self.say("Settings: " + ", ".join(f"{name} {getattr(settings, name)}" for name in shown))
+        if self._tensorboard:
+            self._board = self._tensorboard.SummaryWriter(
+                str(board_folder), purge_step=step + 1 if step else None
+            )
+        # Under mpirun stderr is a pipe even when somebody is watching, so isatty cannot decide alone.
+        if sys.stderr.isatty() or any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK")):
+            self._bar = tqdm(
+                initial=step, total=last_step, unit="step", mininterval=0.5, ncols=80, leave=False
+            )
+
+    def step(self, record: dict[str, Any], samples_per_second: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {record['loss']:.3f}", refresh=False)
+            self._bar.update()
+        if self._settings.log_every and record["step"] % self._settings.log_every == 0:
+            self.say(
+                f"Epoch {record['epoch']}  Step {record['step']}  Loss: {record['loss']:.4f}  "
+                f"Train Acc: {record['accuracy']:.4f}  {samples_per_second:,.0f} samples/s"
+            )
+        self._log_scalars("train", record)
+
+    def evaluation(self, record: dict[str, Any]) -> None:
+        averaged = f"  With the EMA: {record['ema_accuracy']:.4f}" if "ema_accuracy" in record else ""
+        self.say(
+            f"Epoch {record['epoch']}  Step {record['step']}  Test Loss: {record['loss']:.4f}  "
+            f"Test Acc: {record['accuracy']:.4f}{averaged}"
+        )
+        self._log_scalars("test", record)
+
+    def summary(self, summary: dict[str, Any], work: Workload) -> None:
+        self.close()
+        self.say("\n" + _cost_table(summary, work))
+        memory = summary["memory_bytes"][0]
+        if work.ranks > 1 and memory["transient"] > summary["model_state_bytes"][0]:
+            self.say(
+                "One unit is most of this model, so the peak falls less than the state; try a deeper one."
+            )
+        if summary["samples_per_second"]:
+            self.say(f"\nThroughput: {summary['samples_per_second']:,.0f} samples/s")
+        self.say(f"Weights SHA-256: {summary['weights_sha256']}")
+
+    def say(self, line: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        print(line, flush=True)
+
+    def close(self) -> None:
+        for closable in (self._bar, self._board):
+            if closable is not None:
+                closable.close()
+        self._bar = self._board = None
+
+    def _log_scalars(self, prefix: str, record: dict[str, Any]) -> None:
+        if self._board is not None:
+            for name, value in record.items():
+                if isinstance(value, float):
+                    self._board.add_scalar(f"{prefix}/{name}", value, record["step"])
+
+
+def _cost_table(summary: dict[str, Any], work: Workload) -> str:
+    """The most that any rank measured, beside this stage's formula and beside plain DDP's."""
+    from tabulate import tabulate
+
+    def measured(kind: str) -> float:
+        return float(max(memory[kind] for memory in summary["memory_bytes"]))
+
+    def formulas(cost: Callable[[str, Workload], float]) -> list[float]:
+        return [cost(summary["stage"], work), cost("ddp", replace(work, exact=False))]
+
+    ours, ddp = (
+        model_state_bytes(summary["stage"], work),
+        model_state_bytes("ddp", replace(work, exact=False)),
+    )
+    rows: dict[str, list[float]] = {label: [measured(k), ours[k], ddp[k]] for k, label in _LABELS.items()}
+    rows |= {
+        "model state": [max(summary["model_state_bytes"]), sum(ours.values()), sum(ddp.values())],
+        "transient buffers": [measured("transient")],
+        "peak of both": [measured("peak")],
+        "peak of the process": [max(summary["peak_rss_bytes"])],
+        "sent a step": [max(summary["bytes_sent_per_step"]), *formulas(bytes_sent_per_step)],
+    }
+    cells = [[label, *(size / 1e6 for size in sizes)] for label, sizes in rows.items()]
+    return tabulate(
+        cells, ["MB a rank", "measured", f"{summary['stage']} formula", "ddp formula"], floatfmt=",.3f"
+    )

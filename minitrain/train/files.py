@@ -1,0 +1,46 @@
+"""Writing files so that a kill or a full disk leaves the old one whole."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial"
+
+
+def replace_durably(finished: Path, target: Path) -> None:
+    """The contents reach the disk before the rename, and the rename before this returns."""
+    _sync(finished)
+    os.replace(finished, target)
+    _sync(target.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        replace_durably(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, ending in a newline: a number that is not finite becomes null."""
+    return json.dumps(_finite(value), indent=indent) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,87 @@
+"""What a run's steps cost this rank, counted from live arrays and real calls."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from minitrain.meter.meter import MODEL_STATE
+from minitrain.train.process import peak_resident_bytes
+from minitrain.train.trainer import Trainer
+
+_TRACED_STEPS, _WARM_UP_STEPS = 3, 2
+
+
+class Measurements:
+    """Runs the steps of one job, up to `last_step`. A step's traffic is that of the fullest one."""
+
+    def __init__(self, trainer: Trainer, last_step: int) -> None:
+        self._trainer = trainer
+        self._meter = trainer.comm.meter
+        self.examples = 0
+        self.seconds = 0.0
+        self.events: list[dict[str, Any]] = []
+        self._steps = self._sent = self._other = self._peak = self._peak_transient = 0
+        self._traffic: dict[str, dict[str, float]] = {}
+        self._note_state()
+        first = trainer._position.step + 1
+        first = max(first, min(first + _WARM_UP_STEPS, last_step - _TRACED_STEPS + 1))
+        self._traced = range(
+            first, min(first + _TRACED_STEPS, last_step + 1) if trainer.settings.trace else first
+        )
+
+    def step(self) -> dict[str, Any]:
+        trainer, meter = self._trainer, self._meter
+        step = trainer._position.step + 1
+        if step in self._traced and meter.events is None:
+            trainer._bookkeeping.barrier()  # The ranks' clocks start together.
+            meter.start_recording()
+        trainer.comm.traffic.clear()
+        other_before, start = self._other_bytes(), time.perf_counter()
+        meter.reset_peak()
+        with meter.span(f"step {step}", "step"):
+            record = trainer.step(before_update=self._note_state)
+        self.seconds += time.perf_counter() - start
+
+        done_in_epoch = (step - 1) % trainer._steps_per_epoch * trainer.settings.batch_size
+        self.examples += min(trainer.settings.batch_size, trainer._train.count - done_in_epoch)
+        self._steps += 1
+        self._sent = max(self._sent, trainer.comm.bytes_sent)
+        self._other = max(self._other, self._other_bytes() - other_before)
+        self._peak = max(self._peak, meter.peak)
+        self._peak_transient = max(self._peak_transient, meter.peak_transient)
+        for name, traffic in trainer.comm.traffic.items():
+            totals = self._traffic.setdefault(name, dict.fromkeys(asdict(traffic), 0))
+            for key, value in vars(traffic).items():
+                totals[key] += value
+        if meter.events is not None and (step + 1 not in self._traced or trainer._agreed_signal):
+            self.events = meter.stop_recording()
+        return record
+
+    def of_this_rank(self) -> dict[str, Any]:
+        """summary.json lists each of these by rank."""
+        return {
+            "model_state_bytes": sum(self._state.values()),
+            "memory_bytes": self._state
+            | {"transient": self._peak_transient, "peak": max(self._peak, sum(self._state.values()))},
+            "bytes_sent_per_step": self._sent,
+            "other_bytes_per_step": self._other,
+            "traffic_per_step": {
+                name: {key: total / self._steps for key, total in totals.items()}
+                for name, totals in self._traffic.items()
+            },
+            "peak_rss_bytes": peak_resident_bytes(),
+        }
+
+    def trace(self) -> dict[str, Any]:
+        """Every rank's events in Chrome's trace format, one process a rank. Collective."""
+        events: list[dict[str, Any]] = []
+        for rank, own in enumerate(self._trainer._bookkeeping.all_gather_objects(self.events)):
+            events.append({"name": "process_name", "ph": "M", "pid": rank, "args": {"name": f"rank {rank}"}})
+            events.extend(event | {"pid": rank} for event in own)
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def _note_state(self) -> None:
+        self._state = {kind: self._meter.live[kind] for kind in MODEL_STATE}
+
+    def _other_bytes(self) -> int:
+        return self._trainer._bookkeeping.bytes_sent + self._trainer.comm.guard.bytes_sent

@@ -1,0 +1,42 @@
+"""Go on with a stopped run, or refuse to."""
+
+from pathlib import Path
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.train import checkpoint
+from minitrain.train.run_folder import CHECKPOINT, EVALUATIONS, SUMMARY, read_config, read_records
+from minitrain.train.settings import Settings, flag
+from minitrain.train.together import on_first_rank
+from minitrain.train.trainer import Trainer
+
+
+def restore(trainer: Trainer, folder: Path, fingerprint: str) -> None:
+    """Put the Trainer where the folder's checkpoint is. Nothing on disk changes."""
+    comm, path = trainer._bookkeeping, folder / CHECKPOINT
+    config = on_first_rank(comm, lambda: read_config(folder))
+    require_same_training(Settings.from_config(config).training_part(), trainer.settings, folder)
+    if config.get("data_fingerprint") != fingerprint:
+        raise UsageError(f"the data has changed since the run in {folder} began: its fingerprint differs")
+    if on_first_rank(comm, lambda: _stopped_before_first_checkpoint(folder)):
+        return
+    state = checkpoint.inspect(trainer, path)
+    require_same_training(state["settings"], trainer.settings, path)
+    if state["data_fingerprint"] != fingerprint:
+        raise UsageError(f"{path} is from a run on other data")
+    checkpoint.load(trainer, path, state)
+
+
+def require_same_training(saved: dict[str, Any], settings: Settings, source: Path) -> None:
+    for name, value in settings.training_part().items():
+        if saved.get(name, value) != value:
+            raise UsageError(
+                f"a training setting cannot change on resuming: {flag(name)} is {saved[name]} in {source}, "
+                f"but {value} now"
+            )
+
+
+def _stopped_before_first_checkpoint(folder: Path) -> bool:
+    """Then step 0 is the last saved state. A run that went further and lost its checkpoint is refused."""
+    went_further = (folder / SUMMARY).exists() or len(read_records(folder / EVALUATIONS)) > 1
+    return not (folder / CHECKPOINT).exists() and not went_further

@@ -1,0 +1,6 @@
+"""`[mpirun -n N] python -m minitrain.zero3`. The stage itself is in parallel/zero3.py."""
+
+from minitrain.cli.train import main
+
+if __name__ == "__main__":
+    raise SystemExit(main("zero3"))
