@@ -1,8 +1,6 @@
 """`minitrain data`: download a named data set, or show what a path is read as."""
 
 import argparse
-import io
-import sys
 
 import numpy as np
 from tabulate import tabulate
@@ -26,8 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The terminal may not be able to show a class's name.
-        sys.stdout.reconfigure(errors="backslashreplace")
     if args.action == "fetch":
         print(load(args.name).description)
     elif args.action == "list":

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEV := $(VENV)/.dev
+
+.PHONY: run test test-slow lint accuracy bench bench-more help
+.DEFAULT_GOAL := help
+
+run: $(INSTALLED) ## Train MNIST with ZeRO-3 on 4 ranks; add flags with ARGS="..."
+	$(BIN)/mpirun -n 4 $(BIN)/python -m minitrain.zero3 $(ARGS)
+
+test: $(DEV) ## Run the tests
+	$(BIN)/pytest
+
+test-slow: $(DEV) ## Run the slow tests, except the course's
+	$(BIN)/pytest -m "slow and not live and not multihost" --ignore tests/course
+
+lint: $(DEV) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+accuracy: $(INSTALLED) ## Train the recipes on real data and check their accuracy (about an hour)
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+bench: $(VENV)/.bench ## Time all four stages beside PyTorch and JAX
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-more: $(INSTALLED) ## Measure the guards, scaling, start-up and, as root, --overlap
+	$(BIN)/python -m benchmarks.costs $(ARGS)
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  make %-15s %s\n", $$1, $$2}'
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[plot]"
+	@touch $@
+
+$(DEV): setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@ $(INSTALLED)
+
+$(VENV)/.bench: $(INSTALLED)
+	$(BIN)/pip install --quiet torch==2.13.0 jax optax
+	@touch $@
+
+include make/*.mk

@@ -1,0 +1,49 @@
+"""What every timed program shares: the workloads, the clock and the result line."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RANKS = 2
+
+# name: (recipe, image shape, global batch, hidden widths, timed steps)
+WORKLOADS: dict[str, tuple[str, tuple[int, int, int], int, tuple[int, ...] | None, int]] = {
+    "mlp": ("mlp", (28, 28, 1), 60, (256,), 150),
+    "wide-mlp": ("mlp", (28, 28, 1), 256, (2048,) * 4, 5),
+    "xla-convnet": ("xla-convnet", (28, 28, 1), 256, None, 25),
+    "flax-cnn": ("flax-cnn", (28, 28, 1), 128, None, 12),
+    "mlx-resnet": ("mlx-resnet", (32, 32, 3), 128, None, 4),
+}
+
+
+def median_seconds(step: Callable[[], object], count: int) -> float:
+    """After a warm-up of a fifth as many steps, and at least two."""
+    for _ in range(max(2, count // 5)):
+        step()
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory since the last call. Linux only; NaN elsewhere."""
+    try:
+        peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return float("nan")
+    return int(peak) * 1024 / 1e6
+
+
+def emit(**result: Any) -> None:
+    print("RESULT", json.dumps(result), flush=True)
+
+
+def results(stdout: str) -> list[dict[str, Any]]:
+    return [json.loads(line.partition(" ")[2]) for line in stdout.splitlines() if line.startswith("RESULT ")]
