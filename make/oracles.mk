@@ -1,0 +1,23 @@
+# Each framework gets a venv of its own: torch-xla pins an old torch, and the two PyTorch ones take 13 GB.
+ORACLES := jax mlx xla torch
+ORACLE_VENVS := $(ORACLES:%=.venv-%/.installed)
+
+.PHONY: oracles oracles-ci record-oracles
+
+oracles: $(DEV) $(ORACLE_VENVS) ## Check every recipe against JAX, MLX, torch-xla and PyTorch (installs 14 GB)
+	$(BIN)/pytest -m live tests/oracles
+	.venv-torch/bin/python -c "import scipy, torchvision"
+	.venv-torch/bin/pytest -m live tests/data
+
+oracles-ci: $(DEV) .venv-jax/.installed .venv-mlx/.installed ## The JAX and MLX part of `make oracles`
+	$(BIN)/pytest -m live tests/oracles -k "jax or mlx"
+
+record-oracles: $(DEV) $(ORACLE_VENVS) ## Remake the recorded references and print the docs' table
+	$(BIN)/python -m tests.oracles.record $(ARGS)
+
+.venv-torch/.installed: ALSO := --editable ".[torchvision]" scipy pytest hypothesis
+
+$(ORACLE_VENVS): .venv-%/.installed: setup.cfg
+	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --no-compile $(or $(ALSO),--editable ".[$*]")
+	@touch $@
