@@ -41,6 +41,18 @@ def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
     return total
 
 
+def transient_bytes(stage: str, work: Workload, largest_unit: int) -> float:
+    """The most that temporary buffers hold at once, with ordered collectives and no overlap."""
+    incoming = (work.ranks - 1) / work.ranks  # The other ranks' pieces, in a reduce-scatter.
+    if "parameters" in SHARDED[stage]:
+        units = 2.0  # A unit's gathered parameters and its gradient. The first are freed before reducing.
+    elif "gradients" in SHARDED[stage]:
+        units = 1 + incoming
+    else:
+        units = incoming
+    return units * largest_unit * STORAGE_BYTES[work.precision]
+
+
 def passes_per_step(stage: str, work: Workload) -> int:
     """How many times a step reduce-scatters or all-gathers the whole model. An all-reduce is one of each."""
     reductions = work.rounds if work.exact or "gradients" in SHARDED[stage] else 1
@@ -52,3 +64,9 @@ def bytes_sent_per_step(stage: str, work: Workload) -> float:
     """Each pass sends Ψ(N − 1)/N elements from every rank."""
     elements = work.parameters * (work.ranks - 1) / work.ranks
     return passes_per_step(stage, work) * elements * STORAGE_BYTES[work.precision]
+
+
+def communication_seconds(stage: str, work: Workload, units: int, bandwidth: float, latency: float) -> float:
+    """The α–β model: in each pass a rank sends N − 1 messages a unit, and each costs α + bytes/bandwidth."""
+    messages = passes_per_step(stage, work) * units * (work.ranks - 1)
+    return messages * latency + bytes_sent_per_step(stage, work) / bandwidth

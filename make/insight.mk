@@ -1,0 +1,7 @@
+.PHONY: tour bench-planner
+
+tour: $(INSTALLED) ## Train all four stages on the bundled sample and write a report
+	$(BIN)/minitrain tour $(ARGS)
+
+bench-planner: $(INSTALLED) ## Check the planner against real runs; as root, its step time too
+	$(BIN)/python -m benchmarks.planner $(ARGS)

@@ -1,0 +1,1 @@
+"""Reading run folders, and predicting runs that have not been made."""

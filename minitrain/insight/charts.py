@@ -1,0 +1,134 @@
+"""The report's charts, each drawn on given axes. Importing this needs matplotlib.
+
+No name from a run is ever drawn: names stay in the page, as text.
+"""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
+
+from minitrain.insight.recorded import Curve, RecordedRun
+from minitrain.insight.traced_step import COLLECTIVES, COMPUTE, TracedStep
+from minitrain.meter.meter import KINDS
+
+# What stays is cool and what comes and goes is warm; compute is cool and communication is warm.
+COLOURS = {
+    "parameters": "#1f4e89",
+    "gradients": "#5b9bd5",
+    "optimizer": "#bcd5ec",
+    "transient": "#e4570f",
+    "activations": "#8a8f98",
+    "forward": "#56b99b",
+    "backward": "#0d6b57",
+    "update": "#2b2f36",
+    "all_gather": "#f4b942",
+    "reduce_scatter": "#d9480f",
+    "all_reduce": "#c77dba",
+}
+LABELS = {name: name.replace("_", "-") for name in COLOURS} | {
+    "optimizer": "optimiser state",
+    "transient": "transient buffers",
+}
+RUN_COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#7b2d8e", "#d55e00", "#0072b2", "#cc79a7", "#444444")
+STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a8f98",
+    "svg.fonttype": "none",
+    "svg.hashsalt": "minitrain",  # The same runs give the same page.
+}
+MOST_RANKS_DRAWN = 16
+_MOST_POINTS = 500
+
+
+def as_data_url(draw: Callable[[Axes], None], width: float, height: float) -> str:
+    """One chart as an SVG image, of a size in inches."""
+    image = io.BytesIO()
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((width, height), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def run_colour(index: int) -> str:
+    return RUN_COLOURS[index % len(RUN_COLOURS)]
+
+
+def draw_curves(axes: Axes, runs: Sequence[RecordedRun], name: str) -> None:
+    """Training as lines and evaluations as dots. Later runs are thinner, so that equal curves all show."""
+    values: list[float] = []
+    for index, run in enumerate(runs):
+        width = 1.0 + 3.0 * (len(runs) - 1 - index) / max(len(runs) - 1, 3)
+        training, test, colour = _thinned(run.training[name]), _thinned(run.test[name]), run_colour(index)
+        axes.plot(*training, color=colour, linewidth=width, marker="." if training.shape[1] == 1 else "")
+        axes.plot(*test, "o", color=colour, markersize=3 + 2.2 * width, mec="white", mew=0.6, zorder=3)
+        values += [value for value in (*training[1], *test[1]) if np.isfinite(value)]
+    if not values:
+        axes.text(0.5, 0.5, "no finite values", ha="center", transform=axes.transAxes)
+    elif name == "loss" and 0 < 100 * min(values) < max(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(axis="y", color="#e6e8eb")
+
+
+def draw_memory(axes: Axes, step: TracedStep, most_bytes: float) -> None:
+    moments = [*step.moments, step.moments[-1]]  # The last one needs a right edge.
+    layers = [[moment.live[kind] / 1e6 for moment in moments] for kind in KINDS]
+    colours = [COLOURS[kind] for kind in KINDS]
+    axes.stackplot(range(len(moments)), layers, colors=colours, step="post", linewidth=0)
+    axes.set(xlim=(0, len(step.moments)), ylim=(0, 1.04 * most_bytes / 1e6 or 1), ylabel="MB")
+
+    computing = [
+        (at, moment.activity) for at, moment in enumerate(step.moments) if moment.activity in COMPUTE
+    ]
+    phases = [(name, [at for at, _ in group]) for name, group in groupby(computing, lambda pair: pair[1])]
+    if len(phases) > len(COMPUTE):
+        axes.set(xticks=[], xlabel=f"{len(phases) // 2} micro-batches, then the update")
+        return
+    passes = [(name, (places[0] + places[-1] + 1) / 2) for name, places in phases if name != "update"]
+    axes.set_xticks([middle for _, middle in passes], [name for name, _ in passes])
+    axes.tick_params(axis="x", length=0)
+
+
+def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
+    """A row for each rank. With --overlap, the row's lower half is the communicating thread."""
+    ranks = range(min(step.ranks, MOST_RANKS_DRAWN))
+    height = 0.4 if any(span.in_background for span in step.spans) else 0.8
+    bars: dict[tuple[int, bool, str], list[tuple[float, float]]] = {}
+    for span in step.spans:
+        if span.rank in ranks and span.activity in (*COMPUTE, *COLLECTIVES):
+            bars.setdefault((span.rank, span.in_background, span.activity), []).append(
+                (span.start, span.duration)
+            )
+    for (rank, in_background, activity), intervals in bars.items():
+        top = rank - 0.4 + height * in_background
+        axes.broken_barh(intervals, (top, height), facecolor=COLOURS[activity], linewidth=0)
+    axes.set(xlim=(0, milliseconds or 1), ylim=(len(ranks) - 0.5, -0.5), xlabel="ms")
+    axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+
+
+def _thinned(curve: Curve) -> Any:
+    """Steps and values, as two rows. A long curve is averaged over runs of steps; NaN leaves a gap."""
+    points = np.array(curve, float).reshape(-1, 2).clip(-1e30, 1e30)
+    if len(points) > _MOST_POINTS:
+        starts = np.arange(0, len(points), -(-len(points) // _MOST_POINTS))
+        with np.errstate(invalid="ignore"):
+            points = np.add.reduceat(np.nan_to_num(points), starts) / np.add.reduceat(
+                np.isfinite(points), starts
+            )
+    return points.T

@@ -1,0 +1,121 @@
+"""A run folder, read for showing. A run may be unfinished, untraced, or without memory figures."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.insight.traced_step import TracedStep, typical_step
+from minitrain.meter import formulas
+from minitrain.meter.meter import MODEL_STATE
+from minitrain.train import run_folder
+
+Curve = list[tuple[int, float]]  # (step, value), with NaN where the value is not finite.
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes a rank: the most that any rank measured, and what the stage's formula gives."""
+
+    memory: dict[str, float]  # The kinds of model state, "transient" and "peak".
+    memory_formula: dict[str, float]
+    process_peak: float
+    sent: float
+    sent_formula: float
+    other_sent: float
+    traffic: dict[
+        str, dict[str, float]
+    ]  # By collective, the mean "calls", "bytes_sent" and "seconds" a step.
+
+    @property
+    def state(self) -> float:
+        return sum(self.memory[kind] for kind in MODEL_STATE)
+
+    @property
+    def sent_by_collective(self) -> dict[str, float]:
+        return {name: traffic["bytes_sent"] for name, traffic in self.traffic.items()}
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    folder: Path
+    config: dict[str, Any]
+    summary: dict[str, Any]  # Empty until the run has finished.
+    training: dict[str, Curve]  # "loss" and "accuracy".
+    test: dict[str, Curve]
+    costs: Costs | None
+    traced: TracedStep | None
+
+    @property
+    def steps(self) -> int:
+        return len(self.training["loss"])
+
+    @property
+    def test_accuracy(self) -> float:
+        return self.test["accuracy"][-1][1] if self.test["accuracy"] else math.nan
+
+    @property
+    def samples_per_second(self) -> float:
+        return number(self.summary.get("samples_per_second")) or math.nan
+
+    @property
+    def weights_hash(self) -> str:
+        return str(self.summary.get("weights_sha256") or "")
+
+
+def number(value: object) -> float:
+    """NaN for null, and for anything else that is not a finite number."""
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else math.nan
+
+
+def read_run(folder: Path) -> RecordedRun:
+    config = run_folder.read_config(folder)
+    finished = (folder / run_folder.SUMMARY).exists()
+    summary = run_folder.read_json(folder / run_folder.SUMMARY) if finished else {}
+    # A resumed run leaves the earlier job's trace, perhaps of another stage, until it writes its own.
+    has_trace = finished and config.get("trace") and (folder / run_folder.TRACE).exists()
+    trace = run_folder.read_json(folder / run_folder.TRACE) if has_trace else None
+    reading = run_folder.SUMMARY
+    try:
+        costs = _costs(summary) if "memory_bytes" in summary else None
+        reading = run_folder.TRACE
+        traced = typical_step(trace["traceEvents"]) if trace else None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"{folder / reading} is damaged: {error!r}") from error
+    training, test = (_curves(folder / name) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
+    return RecordedRun(folder, config, summary, training, test, costs, traced)
+
+
+def _curves(path: Path) -> dict[str, Curve]:
+    records = run_folder.read_records(path)
+    return {name: [(r["step"], number(r.get(name))) for r in records] for name in ("loss", "accuracy")}
+
+
+def _costs(summary: dict[str, Any]) -> Costs:
+    def most(name: str) -> float:
+        return max(map(float, summary[name]))
+
+    stage, work, by_rank = (
+        summary["stage"],
+        formulas.Workload(**summary["workload"]),
+        summary["traffic_per_step"],
+    )
+    return Costs(
+        memory={
+            kind: max(float(rank[kind]) for rank in summary["memory_bytes"])
+            for kind in (*MODEL_STATE, "transient", "peak")
+        },
+        memory_formula=formulas.model_state_bytes(stage, work),
+        process_peak=most("peak_rss_bytes"),
+        sent=most("bytes_sent_per_step"),
+        sent_formula=formulas.bytes_sent_per_step(stage, work),
+        other_sent=most("other_bytes_per_step"),
+        traffic={
+            name: {
+                key: max(float(rank[name][key]) for rank in by_rank)
+                for key in ("calls", "bytes_sent", "seconds")
+            }
+            for name in sorted(by_rank[0])
+        },
+    )

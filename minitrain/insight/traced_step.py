@@ -1,0 +1,87 @@
+"""One step, cut out of trace.json."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minitrain.meter.meter import KINDS
+
+COMPUTE = ("forward", "backward", "update")
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
+
+
+@dataclass(frozen=True)
+class Span:
+    rank: int
+    activity: str  # One of COMPUTE, or a collective's name.
+    start: float  # In milliseconds, from when the first rank began the step.
+    duration: float
+    in_background: bool  # On the thread of --overlap.
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Something that rank 0 did, and the bytes of each kind that were alive then."""
+
+    activity: str  # Empty for allocating or freeing a buffer.
+    live: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TracedStep:
+    name: str
+    ranks: int
+    duration: float  # In milliseconds, until the last rank has finished.
+    spans: list[Span]
+    moments: list[Moment]
+
+    @property
+    def most_bytes(self) -> float:
+        return max(sum(moment.live.values()) for moment in self.moments)
+
+
+def typical_step(events: list[dict[str, Any]]) -> TracedStep | None:
+    """The recorded step of median length on rank 0, or None if the job took no step."""
+    steps = [event for event in events if event.get("cat") == "step"]
+    if not steps:
+        return None
+    by_length = sorted((step for step in steps if step["pid"] == 0), key=lambda step: step["dur"])
+    name = by_length[(len(by_length) - 1) // 2]["name"]
+    windows = {int(s["pid"]): (s["ts"], s["ts"] + s["dur"]) for s in steps if s["name"] == name}
+    origin, end = min(start for start, _ in windows.values()), max(stop for _, stop in windows.values())
+    inside = [
+        event
+        for event in events
+        if event["ph"] == "X" and event["cat"] != "step"
+        if windows[event["pid"]][0] <= event["ts"] < windows[event["pid"]][1]
+    ]
+    spans = [
+        Span(e["pid"], _activity(e), (e["ts"] - origin) / 1e3, e["dur"] / 1e3, e["tid"] != 0) for e in inside
+    ]
+    counters = [event for event in events if event["ph"] == "C" and event["pid"] == 0]
+    moments = _moments(counters, [event for event in inside if event["pid"] == 0], *windows[0])
+    return TracedStep(str(name), len(windows), (end - origin) / 1e3, spans, moments)
+
+
+def _activity(event: dict[str, Any]) -> str:
+    return str(event["name"] if event["cat"] == "collective" else event["cat"])
+
+
+def _moments(
+    counters: list[dict[str, Any]], spans: list[dict[str, Any]], start: float, end: float
+) -> list[Moment]:
+    """In order, not in time: ZeRO-3 frees a unit microseconds before it gathers the next one.
+
+    An activation gets no moment of its own, or a ResNet's hundreds of them would crowd out the rest.
+    """
+    moments = []
+    live = dict.fromkeys(KINDS, 0.0)
+    for event in sorted(counters + spans, key=lambda event: event["ts"] + event.get("dur", 0)):
+        if event["ph"] == "X":
+            moments.append(Moment(_activity(event), live))
+            continue
+        before, live = live, {kind: float(event["args"][kind]) for kind in KINDS}
+        if start <= event["ts"] <= end and live["activations"] == before["activations"]:
+            moments.append(Moment("", live))
+    if not moments:
+        raise ValueError("nothing happens in a step")
+    return moments
