@@ -24,6 +24,7 @@ class DDP:
         self.exact_total = unit.shard_buffer("gradients") if exact else None
 
     def zero_gradients(self) -> None:
+        """Forget the last step's gradients, in every buffer that this step will add to."""
         self.gradients.fill(0)
         if self.exact_total is not None:
             self.exact_total.fill(0)

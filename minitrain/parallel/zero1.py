@@ -13,6 +13,7 @@ from minitrain.parallel.unit import Unit
 
 class Zero1:
     def __init__(self, unit: Unit, comm: Communicator, exact: bool = False) -> None:
+        """Keep the arguments, attach whole parameters and gradients, and set the rest of `Stage`'s fields."""
         self.unit = unit
         self.comm = comm
         self.exact = exact
@@ -27,6 +28,7 @@ class Zero1:
         self.gradients = unit.shard_buffer("gradients") if exact else self.whole_gradients[self.owned]
 
     def zero_gradients(self) -> None:
+        """Forget the last step's gradients, in every buffer that this step will add to."""
         (self.gradients if self.exact else self.whole_gradients).fill(0)
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:

@@ -13,7 +13,10 @@ from minitrain.parallel.unit import Unit
 
 class Zero2:
     def __init__(self, unit: Unit, comm: Communicator, exact: bool = False) -> None:
-        """`exact` changes nothing here: every micro-batch is reduced at once in any case."""
+        """Keep `unit` and `comm`, attach whole parameters, and set `owned`, `parameters` and `gradients`.
+
+        `exact` changes nothing here: every micro-batch is reduced at once in any case.
+        """
         self.unit = unit
         self.comm = comm
         self.owned = unit.layout.shard(comm.rank)
@@ -23,6 +26,7 @@ class Zero2:
         self.gradients = unit.shard_buffer("gradients")
 
     def zero_gradients(self) -> None:
+        """Forget the last step's gradients, in every buffer that this step will add to."""
         self.gradients.fill(0)
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:

@@ -13,7 +13,10 @@ from minitrain.parallel.unit import Unit
 
 class Zero3:
     def __init__(self, unit: Unit, comm: Communicator, exact: bool = False) -> None:
-        """`exact` changes nothing here: every micro-batch is reduced at once in any case."""
+        """Keep `unit` and `comm`; set `owned`, and `parameters` and `gradients` as zeros for that shard alone.
+
+        `exact` changes nothing here: every micro-batch is reduced at once in any case.
+        """
         self.unit = unit
         self.comm = comm
         self.owned = unit.layout.shard(comm.rank)
@@ -29,10 +32,11 @@ class Zero3:
         self.unit.detach_parameters()
 
     def zero_gradients(self) -> None:
+        """Forget the last step's gradients, in every buffer that this step will add to."""
         self.gradients.fill(0)
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:
-        """Gather, run, free."""
+        """Gather, run, free, and return what the unit returned. A rank whose x is None gathers too."""
         self.unshard()
         y, cache = self.unit.forward(x, context)
         self.reshard()
