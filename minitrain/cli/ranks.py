@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from minitrain.cli.main import report, tolerate_any_text
 from minitrain.comm import CollectiveTimeout, Communicator
-from minitrain.comm.launcher import launched_rank
+from minitrain.comm.starting import launched_rank
 from minitrain.errors import RunError, UsageError
 
 _AGREEMENT_SECONDS = 3.0

@@ -47,12 +47,12 @@ class Communicator:
     ) -> None:
         if collectives not in COLLECTIVES:
             raise UsageError(f"collectives must be one of {', '.join(COLLECTIVES)}, not {collectives!r}")
-        mpi = start_mpi()
+        mpi = start_mpi(timeout)
         from minitrain.comm.guard import Guard  # These need MPI to be loaded.
         from minitrain.comm.job import this_job
 
         job = this_job()
-        own = (mpi.COMM_WORLD if mpi_comm is None else mpi_comm).Dup()
+        own = job.duplicate(mpi.COMM_WORLD if mpi_comm is None else mpi_comm, timeout)
         self.rank: int = own.rank
         self.size: int = own.size
         self.ranks_on_machine = job.ranks_on_machine

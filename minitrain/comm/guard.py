@@ -6,18 +6,16 @@ Left to MPI, mismatched calls hang, abort, or return garbage with no error at al
 import hashlib
 import sys
 from functools import lru_cache
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from mpi4py import MPI
 
-from minitrain.comm.errors import CollectiveMismatch
+from minitrain.comm import frames, stalls
+from minitrain.comm.errors import CollectiveMismatch, CollectiveTimeout
 from minitrain.comm.job import Job
 
-_HEADER_TAG, _DETAILS_TAG, _MESSAGE_TAG = 1, 2, 3
+_HEADER_TAG, _DETAILS_TAG, _SEND_TAG, _RECEIVE_TAG = 1, 2, 3, 4
 _HEADER_BYTES, _DETAILS_BYTES = 16, 1024
-_PACKAGE = str(Path(__file__).parent)
 
 
 @lru_cache(maxsize=1024)
@@ -25,16 +23,8 @@ def _header(call: str) -> bytes:
     return hashlib.blake2b(call.encode(), digest_size=_HEADER_BYTES).digest()
 
 
-def _call_site() -> str:
-    """The innermost line outside this package."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def _details(call: str) -> bytes:
-    return f"{call} at {_call_site()}".encode()[:_DETAILS_BYTES]
+    return f"{call} at {frames.call_site(sys._getframe())}".encode()[:_DETAILS_BYTES]
 
 
 def _text(details: bytes | bytearray) -> str:
@@ -50,6 +40,7 @@ class Guard:
         self._job = job
         self._comm = mpi_comm
         self._call = ""
+        self._broken: Exception | None = None
         self._world_ranks = mpi_comm.group.Translate_ranks(range(mpi_comm.size), MPI.COMM_WORLD.group)
         self._others = [rank for rank in range(mpi_comm.size) if rank != mpi_comm.rank]
         self._mine = bytearray(_HEADER_BYTES)
@@ -63,29 +54,22 @@ class Guard:
 
     def agree(self, call: str) -> None:
         """Return once every rank has made this call. If one made another, raise on all of them."""
+        if self._broken:
+            raise self._broken
         self._call = call
         self._mine[:] = _header(call)
         MPI.Prequest.Startall(self._requests)
         self.bytes_sent += len(self._theirs)
         self.wait(self._requests, self._others)
         if self._theirs != self._mine * len(self._others):
-            raise self._mismatch(self._everyones_details(call))
+            raise self._mismatch(self._others)
 
     def announce(self, message: str, destination: int) -> None:
-        """Precede a point-to-point message with its description."""
-        self._call = f"send({message}) to rank {destination}"
-        details = _header(message) + _details(self._call)
-        self.bytes_sent += len(details)
-        self.wait([self._comm.Issend(details, destination, _MESSAGE_TAG)], [destination])
+        """Return once `destination` expects a message as described. If it expects another, raise on both."""
+        self._compare(f"send({message}) to", message, destination, _SEND_TAG, _RECEIVE_TAG)
 
     def expect(self, message: str, source: int) -> None:
-        """Raise unless the next message from `source` is as described."""
-        self._call = f"receive({message}) from rank {source}"
-        theirs = bytearray(_HEADER_BYTES + _DETAILS_BYTES)
-        self.wait([self._comm.Irecv(theirs, source, _MESSAGE_TAG)], [source])
-        if theirs[:_HEADER_BYTES] != _header(message):
-            mine = _text(_details(self._call))
-            raise self._mismatch({source: _text(theirs[_HEADER_BYTES:]), self._comm.rank: mine})
+        self._compare(f"receive({message}) from", message, source, _RECEIVE_TAG, _SEND_TAG)
 
     def wait(self, requests: list[Any], senders: list[int] | None = None) -> None:
         """Wait for `requests`, of which the first few depend on the ranks in `senders` showing up."""
@@ -94,15 +78,27 @@ class Guard:
             pairs = zip(senders or [], requests, strict=False)
             return [self._world_ranks[rank] for rank, request in pairs if not request.Get_status()]
 
-        self._job.wait(requests, self._call, absent, self.timeout, transferring=senders is None)
+        try:
+            self._job.wait(requests, self._call, absent, self.timeout, transferring=senders is None)
+        except (CollectiveMismatch, CollectiveTimeout) as error:
+            self._broken = error  # Its requests are still open, and would swallow the next call's messages.
+            raise
 
-    def _everyones_details(self, call: str) -> dict[int, str]:
-        mine = _details(call)
-        theirs = {rank: bytearray(_DETAILS_BYTES) for rank in self._others}
+    def _compare(self, action: str, message: str, peer: int, my_tag: int, their_tag: int) -> None:
+        if self._broken:
+            raise self._broken
+        self._call = f"{action} rank {peer}"
+        mine, theirs = _header(message), bytearray(_HEADER_BYTES)
+        self.bytes_sent += len(mine)
+        self.wait([self._comm.Irecv(theirs, peer, their_tag), self._comm.Isend(mine, peer, my_tag)], [peer])
+        if theirs != mine:
+            raise self._mismatch([peer])
+
+    def _mismatch(self, others: list[int]) -> CollectiveMismatch:
+        """The ranks know that they differ, so now they tell each other how."""
+        mine = _details(self._call)
+        theirs = {rank: bytearray(_DETAILS_BYTES) for rank in others}
         receives = [self._comm.Irecv(buffer, rank, _DETAILS_TAG) for rank, buffer in theirs.items()]
-        self.wait(receives + [self._comm.Isend(mine, rank, _DETAILS_TAG) for rank in theirs], self._others)
-        return {rank: _text(details) for rank, details in theirs.items()} | {self._comm.rank: _text(mine)}
-
-    def _mismatch(self, calls: dict[int, str]) -> CollectiveMismatch:
-        lines = [f"  rank {self._world_ranks[rank]}: {calls[rank]}" for rank in sorted(calls)]
-        return CollectiveMismatch("\n".join(["the ranks made different calls:", *lines]))
+        self.wait(receives + [self._comm.Isend(mine, rank, _DETAILS_TAG) for rank in others], others)
+        calls = {rank: _text(details) for rank, details in theirs.items()} | {self._comm.rank: _text(mine)}
+        return stalls.mismatch({self._world_ranks[rank]: call for rank, call in calls.items()})

@@ -1,45 +1,51 @@
-"""This process as one rank of an MPI job: how it waits for the others, and how it ends.
+"""This process as one rank of an MPI job, and how it waits for the others."""
 
-MPI's own answer to a rank that raises or exits is to leave the others waiting for ever.
-"""
-
-import atexit
 import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from functools import cache
-from types import TracebackType
 from typing import Any, NoReturn
 
 from mpi4py import MPI
 
+from minitrain.comm import frames, stalls
+from minitrain.comm.ending import Ending
 from minitrain.comm.errors import CollectiveMismatch, CollectiveTimeout
+from minitrain.comm.starting import watching_start
 from minitrain.comm.watchdog import Status, Watchdog
-from minitrain.errors import RunError, UsageError
 
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 5e-5
 _SLOW_SECONDS = 0.25  # From here on a wait is shown to other ranks, and polled at leisure.
-_EXIT_GRACE_SECONDS = 4.0
+_ASK_SECONDS = 1.0
 
 
 class Job:
     def __init__(self) -> None:
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-        self.ranks_on_machine: int = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size
-        self._exit: tuple[int, str] | None = None
-        if self.size == 1:
-            return
-        self._oversubscribed = self.ranks_on_machine > _cores()
-        self._watchdog = Watchdog()
-        self._farewell = MPI.COMM_WORLD.Dup()
-        # An exit handler is not told the exit status, so note it on the way.
-        self._plain_exit, sys.exit = sys.exit, self._noting_exit
-        sys.excepthook = self._on_exception
-        atexit.register(self._on_exit)
+        self.ranks_on_machine = 1
+        self._oversubscribed = False
+        self._joined = self.size == 1
+
+    def duplicate(self, mpi_comm: Any, timeout: float) -> Any:
+        """A private copy of `mpi_comm`. MPI's Dup has no deadline, so first see that every rank has come."""
+        if not self._joined:
+            with watching_start(timeout):
+                self._join(timeout)
+        if mpi_comm.size > 1:
+            self._ending.patience = timeout
+            members = mpi_comm.group.Translate_ranks(range(mpi_comm.size), MPI.COMM_WORLD.group)
+            others = [rank for rank in members if rank != self.rank]
+            arrivals = [self._meeting.Irecv(bytearray(), rank) for rank in others]
+            greetings = [self._meeting.Isend(b"", rank) for rank in others]
+
+            def absent() -> list[int]:
+                return [rank for rank, came in zip(others, arrivals, strict=True) if not came.Get_status()]
+
+            self.wait(arrivals + greetings, "Communicator()", absent, timeout, transferring=False)
+        return mpi_comm.Dup()
 
     def wait(
         self,
@@ -54,86 +60,85 @@ class Job:
         Spinning answers soonest, but takes the core from a rank that has work to do. So spin only briefly,
         and when ranks outnumber cores only while data is moving.
         """
-        self._exit = None
+        if self.size == 1:
+            MPI.Request.Waitall(requests)
+            return
+        self._ending.noted = None  # An exit that is followed by a collective was caught.
         if MPI.Request.Testall(requests):
             return
         in_background = threading.current_thread() is not threading.main_thread()
         spin = 0.0 if in_background or (self._oversubscribed and not transferring) else _SPIN_SECONDS
         start = time.monotonic()
+        while not MPI.Request.Testall(requests):
+            waited = time.monotonic() - start
+            if waited < spin:
+                os.sched_yield()
+            elif waited < _SLOW_SECONDS:
+                time.sleep(_NAP_SECONDS)
+            else:
+                return self._wait_long(requests, call, absent, timeout, transferring)
+
+    def all_are_failing(self, seconds: float) -> bool:
+        """Whether every other rank calls this too, within `seconds`."""
+        if self.size == 1:
+            return True
+        everyone, deadline = self._meeting.Ibarrier(), time.monotonic() + seconds
+        while not everyone.Test():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
+
+    def fail(self, cause: str, status: int) -> NoReturn:
+        """End a job of several ranks, with one message however many of them call this."""
+        self._watchdog.fail(cause, status)
+
+    def _join(self, timeout: float) -> None:
+        world = MPI.COMM_WORLD
+        self.ranks_on_machine = world.Split_type(MPI.COMM_TYPE_SHARED).size
+        self._oversubscribed = self.ranks_on_machine > _cores()
+        self._meeting = world.Dup()
+        self._watchdog = Watchdog(world.Dup())
+        self._ending = Ending(self._watchdog, world.Dup(), timeout)
+        self._joined = True
+
+    def _wait_long(
+        self,
+        requests: list[Any],
+        call: str,
+        absent: Callable[[], list[int]],
+        timeout: float,
+        transferring: bool,
+    ) -> None:
+        """Go on waiting, but let other ranks see it, and look out for a deadlock and the deadline."""
+        watchdog, since = self._watchdog, time.monotonic()
+        call = f"{call} at {frames.call_site(sys._getframe())}"
+        # Between machines, a slow network could make ranks seem to wait for each other.
+        blocked = self.ranks_on_machine == self.size and sum(not t.daemon for t in threading.enumerate()) == 1
+        blocked = blocked and threading.current_thread() is threading.main_thread()
+        waited, looked, asked = _SLOW_SECONDS, since, 0.0
+        earlier: stalls.Statuses = {}
         try:
             while not MPI.Request.Testall(requests):
-                waited = time.monotonic() - start
-                if waited < spin:
-                    os.sched_yield()
-                elif waited < _SLOW_SECONDS:
-                    time.sleep(_NAP_SECONDS)
-                elif waited < timeout:
-                    self._watchdog.status = Status(call, absent())
-                    time.sleep(_NAP_SECONDS if transferring else 20 * _NAP_SECONDS)
-                else:
-                    raise self._timeout(call, absent(), timeout)
+                mine = watchdog.status = Status(call, absent(), since, waited, blocked)
+                if waited >= timeout:
+                    statuses = watchdog.roll_call(seconds=2.0) | {self.rank: mine}
+                    raise stalls.timeout(self.rank, self.size, statuses, timeout, watchdog.threaded)
+                if blocked and waited > asked + _ASK_SECONDS:
+                    statuses = watchdog.answers | {self.rank: mine} if asked else {}
+                    if error := stalls.deadlock(self.rank, earlier, statuses):
+                        raise error
+                    watchdog.ask()
+                    earlier, asked = statuses, waited
+                time.sleep(_NAP_SECONDS if transferring else 20 * _NAP_SECONDS)
+                # A long gap means that the job was suspended, which is no other rank's fault.
+                now = time.monotonic()
+                waited, looked = waited + min(now - looked, 1.0), now
+        except (CollectiveMismatch, CollectiveTimeout) as error:
+            self._ending.gave_up = str(error)
+            raise
         finally:
-            if self._watchdog.status.call:
-                self._watchdog.status = Status()
-
-    def _timeout(self, call: str, absent: list[int], timeout: float) -> CollectiveTimeout:
-        self._watchdog.status = Status(call, absent)
-        answers = self._watchdog.roll_call(seconds=2.0)
-        names = ", ".join(f"rank {rank}" for rank in absent)
-        cause = f"{names} never arrived" if absent else "the transfer did not finish"
-        lines = [f"{cause}: rank {self.rank} waited {timeout:g} s in {call}."]
-        for rank in absent or [rank for rank in range(self.size) if rank != self.rank]:
-            if (status := answers.get(rank)) is None:
-                lines.append(
-                    f"Rank {rank} does not answer: it is suspended, cut off, or stuck in native code."
-                )
-            else:
-                doing = f"waiting in {status.call}" if status.call else "busy"
-                lines.append(f"Rank {rank} is {doing}:\n{status.stack.rstrip()}")
-        lines.append("If it is only slow, raise --timeout.")
-        return CollectiveTimeout("\n".join(lines))
-
-    def _on_exception(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        if isinstance(error, CollectiveMismatch | CollectiveTimeout | UsageError | RunError):
-            self._watchdog.fail(f"minitrain: error: {error}", 2 if isinstance(error, UsageError) else 1)
-        text = "".join(traceback.format_exception(kind, error, trace)).rstrip()
-        status = 130 if isinstance(error, KeyboardInterrupt) else 1
-        self._watchdog.fail(f"minitrain: rank {self.rank} failed, so the job ends:\n{text}", status)
-
-    def _noting_exit(self, code: object = None, /) -> NoReturn:
-        if threading.current_thread() is threading.main_thread():
-            caller = sys._getframe(1)
-            status = code if isinstance(code, int) else int(code is not None)
-            self._exit = status, f"called sys.exit({code!r}) at {caller.f_code.co_filename}:{caller.f_lineno}"
-        self._plain_exit(code)  # type: ignore[arg-type]
-
-    def _on_exit(self) -> None:
-        """Wait for the other ranks to end too. End the job if they wait for this one, or if it failed."""
-        if MPI.Is_finalized():
-            return
-        sys.stdout.flush()
-        status, how = self._exit or (0, "exited")
-        everyone_left = self._farewell.Ibarrier()
-        start = checked = time.monotonic()
-        suspects: set[int] = set()
-        while not everyone_left.Test():
-            time.sleep(0.002)
-            if time.monotonic() - checked < 0.5:
-                continue
-            answers = self._watchdog.roll_call(seconds=0.5)
-            checked = time.monotonic()
-            waiting = {rank for rank, answer in answers.items() if self.rank in answer.absent}
-            cause = f"minitrain: error: rank {self.rank} {how} while"
-            if stuck := waiting & suspects:  # Seen twice, so no last message was merely on its way.
-                rank = min(stuck)
-                where = f"{answers[rank].call}:\n{answers[rank].stack.rstrip()}"
-                self._watchdog.fail(f"{cause} rank {rank} waits for it in {where}", status % 256 or 1)
-            if status and checked - start > _EXIT_GRACE_SECONDS:
-                self._watchdog.fail(f"{cause} other ranks were still running", status % 256 or 1)
-            suspects = waiting
-        self._watchdog.stop()
+            watchdog.status = Status()
 
 
 def _cores() -> int:

@@ -1,22 +1,16 @@
 """Start MPI, and notice when `mpirun` and the MPI library come from different implementations."""
 
+import math
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from minitrain.comm.starting import initialize
 from minitrain.errors import UsageError
 
 
-def launched_rank() -> int:
-    """This process's rank according to its launcher. It is known even when MPI cannot start."""
-    for variable in ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"):
-        if os.environ.get(variable, "").isdigit():
-            return int(os.environ[variable])
-    return 0
-
-
-def start_mpi() -> Any:
+def start_mpi(timeout: float = math.inf) -> Any:
     """Return mpi4py's MPI module, initialised."""
     import mpi4py
 
@@ -34,7 +28,7 @@ def start_mpi() -> Any:
     if "OMPI_COMM_WORLD_SIZE" in os.environ and library.startswith("MPICH"):
         raise _mismatch("Open MPI's mpirun", library)
     if not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        initialize(MPI, timeout)
     # Otherwise N processes would each train alone, believing themselves the whole job.
     for variable in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
         launched = os.environ.get(variable, "")

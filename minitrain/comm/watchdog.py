@@ -1,91 +1,111 @@
 """A thread on every rank that answers for it while its main thread is busy, stuck or waiting."""
 
 import os
-import sys
 import threading
 import time
-import traceback
-from dataclasses import dataclass, field
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 from mpi4py import MPI
+
+from minitrain.comm import frames
+from minitrain.comm.errors import exit_now, flush_output, last_words
 
 _ASK, _ANSWER, _FAILURE = 1, 2, 3
 _POLL_SECONDS = 0.1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Status:
-    call: str = ""  # The call this rank is waiting in, if it has been for a while.
+    call: str = ""  # The call this rank is waiting in and its source line, if it has been for a while.
     absent: list[int] = field(default_factory=list)  # The ranks that it is waiting for.
+    since: float = 0.0  # On its own clock. This tells one wait from the next.
+    waited: float = 0.0
+    blocked: bool = False  # No other thread of the rank could make a call in the meantime.
     stack: str = ""
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, own_world: Any) -> None:
         self.status = Status()
-        self._comm = MPI.COMM_WORLD.Dup()
+        self.answers: dict[int, Status] = {}  # To the latest `ask`.
+        self.threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._comm = own_world
+        self._others = [rank for rank in range(own_world.size) if rank != own_world.rank]
+        self._question = 0
+        self._launcher = os.getppid()
         self._stop = threading.Event()
-        self._aborting = threading.Lock()
+        self._aborting, self._sending = threading.Lock(), threading.Lock()
         self._sends: list[MPI.Request] = []
         self._thread = threading.Thread(target=self._serve, name="minitrain watchdog", daemon=True)
-        self._threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        if self._threaded:
+        if self.threaded:
             self._thread.start()
 
+    def ask(self) -> None:
+        """Ask every other rank what it is doing. One that is frozen or gone stays missing from `answers`."""
+        self._question += 1
+        self.answers = {}
+        for rank in self._others if self.threaded else ():
+            self._send(self._question, rank, _ASK)
+
     def roll_call(self, seconds: float) -> dict[int, Status]:
-        """Ask every other rank what it is doing. A rank that is frozen or gone is missing from the result."""
-        others = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
-        for rank in others:
-            self._send(None, rank, _ASK)
-        answers: dict[int, Status] = {}
+        self.ask()
         deadline = time.monotonic() + seconds
-        while len(answers) < len(others) and time.monotonic() < deadline:
-            if (answer := self._poll(_ANSWER)) is None:
-                time.sleep(0.01)
-            elif isinstance(answer[1], Status):
-                answers[answer[0]] = answer[1]
-        return answers
+        while self.threaded and len(self.answers) < len(self._others) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return dict(self.answers)
 
     def fail(self, cause: str, status: int) -> NoReturn:
         """End the whole job. Rank 0 prints the first cause it hears, so N failing ranks give one message."""
-        sys.stdout.flush()
-        if self._comm.rank != 0 and self._threaded:
-            self._send((cause, status), 0, _FAILURE)
-            for _ in range(300):  # If rank 0 does not end the job, do it from here.
-                self._comm.Iprobe()  # MPI only makes progress inside its own calls.
-                time.sleep(0.01)
-        self._abort(cause, status)
+        flush_output()
+        try:
+            if self._comm.rank != 0 and self.threaded:
+                self._send((cause, status), 0, _FAILURE)
+                time.sleep(2 + min(self._comm.rank, 8) / 2)  # If rank 0 is frozen, the others take turns.
+        finally:
+            self._abort(cause, status)
 
     def stop(self) -> None:
+        """Collective. MPI objects to messages that are never received, so the last ones are collected."""
         self._stop.set()
-        if self._threaded:
+        if self.threaded:
             self._thread.join()
+        delivered = None
+        while delivered is None or not delivered.Test():
+            self._poll()
+            if delivered is None and MPI.Request.Testall(self._sends):
+                delivered = self._comm.Ibarrier()
+            time.sleep(0.001)
 
     def _serve(self) -> None:
         while not self._stop.wait(_POLL_SECONDS):
-            if (failure := self._poll(_FAILURE)) is not None and isinstance(failure[1], tuple):
-                self._abort(*failure[1])
-            while (question := self._poll(_ASK)) is not None:
-                frame = sys._current_frames().get(threading.main_thread().ident or 0)
-                frames = traceback.extract_stack(frame) if frame else []
-                outside = [f for f in frames if os.path.dirname(f.filename) != os.path.dirname(__file__)]
-                stack = "".join(traceback.format_list(outside[-6:]))
-                self._send(Status(self.status.call, self.status.absent, stack), question[0], _ANSWER)
+            if os.getppid() != self._launcher:
+                last_words(f"minitrain: error: rank {self._comm.rank} ends because its launcher is gone")
+                exit_now(1)
+            while (message := self._poll()) is not None:
+                source, tag, content = message
+                if tag == _FAILURE:
+                    self._abort(*content)
+                elif tag == _ASK:
+                    answer = replace(self.status, stack=frames.stack(frames.main_frame()))
+                    self._send((content, answer), source, _ANSWER)
+                elif content[0] == self._question:
+                    self.answers[source] = content[1]
 
     def _abort(self, cause: str, status: int) -> NoReturn:
         with self._aborting:
-            print(f"\n{cause}", file=sys.stderr, flush=True)
-            time.sleep(0.1)  # Let the launcher forward that before it is told to tear the job down.
+            last_words(cause)
             MPI.COMM_WORLD.Abort(status)
-        os._exit(status)
+            exit_now(status)  # MPICH's Abort only asks the launcher, and may return.
 
     def _send(self, value: object, rank: int, tag: int) -> None:
-        self._sends.append(self._comm.isend(value, rank, tag))  # The request keeps the buffer alive.
+        with self._sending:  # A request keeps its buffer alive until the message has been received.
+            self._sends = [request for request in self._sends if not request.Test()]
+            self._sends.append(self._comm.issend(value, rank, tag))
 
-    def _poll(self, tag: int) -> tuple[int, object] | None:
+    def _poll(self) -> tuple[int, int, Any] | None:
         envelope = MPI.Status()
         for _ in range(2):  # The first probe may only have moved the message into MPI's queue.
-            if (message := self._comm.improbe(MPI.ANY_SOURCE, tag, envelope)) is not None:
-                return envelope.source, message.recv()
+            if (message := self._comm.improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, envelope)) is not None:
+                return envelope.source, envelope.tag, message.recv()
         return None
