@@ -1,0 +1,55 @@
+"""What Gradescope, Autolab and GitHub Classroom each need. A bundle holds a clean starter, and no solution."""
+
+import io
+import math
+import tarfile
+import time
+import zipfile
+from pathlib import Path
+
+from minitrain.course.harness.manifest import Assignment
+from minitrain.course.starter import Files, render, starter_files, write_folder
+from minitrain.errors import UsageError
+
+PLATFORMS = ("gradescope", "autolab", "classroom")
+
+
+def write_bundle(assignment: Assignment, platform: str, out: Path, seed: int) -> None:
+    starter = starter_files(assignment)
+    if platform == "gradescope":
+        scripts = {name: render(f"gradescope-{name}", seed=seed) for name in ("setup.sh", "run_autograder")}
+        _write_zip(out, scripts | _inside("grader", starter))
+    elif platform == "autolab":
+        makefile = render("autolab-Makefile", seed=seed)
+        write_folder(out, {"autograde-Makefile": makefile, "autograde.tar": _tar(_inside("grader", starter))})
+    else:
+        minutes = math.ceil(assignment.task_seconds / 60) + 1
+        workflow = render("classroom.yml", tasks=assignment.tasks, seed=seed, minutes=minutes)
+        # The repository's own tests are the student's to edit, so the workflow has a second copy.
+        grading = {".github/workflows/classroom.yml": workflow} | _inside(".github/grader", starter)
+        write_folder(out, starter | grading)
+
+
+def _inside(folder: str, files: Files) -> Files:
+    return {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def _write_zip(path: Path, files: Files) -> None:
+    if path.exists():
+        raise UsageError(f"{path} exists already; nothing was written")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, content in files.items():
+            member = zipfile.ZipInfo(name)
+            member.external_attr = (0o100755 if content.startswith(b"#!") else 0o100644) << 16
+            archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+
+
+def _tar(files: Files) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(content), int(time.time())
+            archive.addfile(member, io.BytesIO(content))
+    return packed.getvalue()

@@ -1,0 +1,26 @@
+"""Find an assignment by its id, its number, its name or its folder."""
+
+from pathlib import Path
+
+from minitrain.course.harness.manifest import MANIFEST, Assignment, read_assignment
+from minitrain.errors import UsageError
+
+# In a clone this is a link to the top-level assignments/, which is how that folder gets into the wheel.
+HOME = Path(__file__).with_name("assignments")
+
+
+def assignments() -> list[Assignment]:
+    return sorted(
+        (read_assignment(path.parent) for path in HOME.glob(f"*/{MANIFEST}")), key=lambda a: a.number
+    )
+
+
+def find_assignment(name: str) -> Assignment:
+    known = assignments()
+    for assignment in known:
+        if name in (assignment.id, assignment.name, str(assignment.number)):
+            return assignment
+    if Path(name, MANIFEST).is_file():
+        return read_assignment(Path(name))
+    ids = ", ".join(assignment.id for assignment in known)
+    raise UsageError(f"there is no assignment {name!r}; give one of {ids}, or a folder with an {MANIFEST}")

@@ -1,0 +1,147 @@
+"""Run each task in a process of its own, and judge it by the report that pytest leaves, never by its output."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .manifest import SEED_VARIABLE, Assignment, CourseError, Task
+from .processes import watch
+from .submission import read_submission
+
+REPORT_VARIABLE = "COURSE_REPORT"
+_MESSAGE_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    failure: str  # Empty if every test passed.
+
+    @property
+    def score(self) -> int:
+        return 0 if self.failure else self.task.points
+
+    def __str__(self) -> str:
+        task, verdict = self.task, "FAIL" if self.failure else "pass"
+        line = f"{verdict}  {task.name:<14}{self.score:>3}/{task.points:<3} {task.title}"
+        return f"{line}\n{textwrap.indent(self.failure, ' ' * 6)}\n" if self.failure else line
+
+
+@dataclass
+class Grade:
+    outcomes: list[Outcome] = field(default_factory=list)
+    note: str = ""  # About the submission as a whole.
+    refused: bool = False  # Whether it could not be read at all.
+    seconds: float = 0.0
+
+    @property
+    def score(self) -> int:
+        return sum(outcome.score for outcome in self.outcomes)
+
+    def __str__(self) -> str:
+        return f"Score: {self.score}/{sum(outcome.task.points for outcome in self.outcomes)}"
+
+    def for_gradescope(self) -> dict[str, Any]:
+        tests = [
+            {
+                "name": f"{outcome.task.name}: {outcome.task.title}",
+                "number": str(number),
+                "score": outcome.score,
+                "max_score": outcome.task.points,
+                "status": "failed" if outcome.failure else "passed",
+                "output": outcome.failure,
+                "output_format": "text",
+                "visibility": "visible",
+            }
+            for number, outcome in enumerate(self.outcomes, 1)
+        ]
+        whole = {"score": self.score, "execution_time": round(self.seconds), "output": self.note}
+        return whole | {"output_format": "text", "stdout_visibility": "hidden", "tests": tests}
+
+    def for_autolab(self) -> dict[str, Any]:
+        return {"scores": {outcome.task.name: outcome.score for outcome in self.outcomes}}
+
+
+def grade(
+    starter: Assignment,
+    submission: Path,
+    tasks: Sequence[Task],
+    seed: int | None = None,
+    show: Callable[[Outcome], None] = lambda outcome: None,
+) -> Grade:
+    """Lay the submission's graded files, and nothing else of it, over a copy of a clean starter."""
+    try:
+        files = read_submission(submission, starter.graded_files)
+    except CourseError as error:
+        return Grade([Outcome(task, "Not run.") for task in tasks], str(error), refused=True)
+    missing = [name for name in starter.graded_files if name not in files]
+    result = Grade(note=f"Not in the submission: {', '.join(missing)}" if missing else "")
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="minitrain-grade-", ignore_cleanup_errors=True) as temporary:
+        root = Path(temporary, "work").resolve()
+        shutil.copytree(starter.folder, root, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        for name, content in files.items():
+            (root / name).write_bytes(content)
+        for outcome in run_tasks(starter, root, tasks, seed):
+            result.outcomes.append(outcome)
+            show(outcome)
+    result.seconds = time.monotonic() - start
+    return result
+
+
+def run_tasks(
+    assignment: Assignment, root: Path, tasks: Sequence[Task], seed: int | None = None
+) -> Iterator[Outcome]:
+    failed: set[str] = set()
+    for task in tasks:
+        failure = _run(task, root, assignment.seed if seed is None else seed, assignment.task_seconds)
+        if failure:
+            failed.add(task.name)
+            if (earlier := [name for name in task.needs if name in failed]) and "not written" not in failure:
+                failure += f"\nThis task builds on task {earlier[0]}, which fails too: start there."
+        yield Outcome(task, failure)
+
+
+def _run(task: Task, root: Path, seed: int, seconds: float) -> str:
+    """Why the task fails, or nothing."""
+    with tempfile.TemporaryDirectory(prefix="minitrain-task-", ignore_cleanup_errors=True) as temporary:
+        report = Path(temporary, "report.json")
+        ignored = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE")
+        env = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
+        env |= {REPORT_VARIABLE: str(report), SEED_VARIABLE: str(seed), "TMPDIR": temporary}
+        env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+        process = subprocess.Popen(
+            [sys.executable, "-m", "pytest", "-x", "-s", "-p", "no:cacheprovider", task.tests],
+            cwd=root,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        status, errors = watch(process, seconds)
+        if status is None:
+            return f"Stopped at the time limit of {seconds:g} s. Look for a loop that never ends."
+        try:
+            summary = json.loads(report.read_text(encoding="utf-8"))
+            complete = status == 0 and 0 < summary["collected"] == summary["passed"]
+            failure = str(summary["failure"])
+        except (OSError, ValueError, KeyError, TypeError):
+            complete, failure = False, ""
+    if not failure and not complete:
+        failure = f"The tests did not run to their end: Python exited or crashed (status {status}).\n"
+        failure += errors[:1500]
+    return _printable(failure.strip())[:_MESSAGE_CHARACTERS]
+
+
+def _printable(text: str) -> str:
+    """A message may quote the submission, which must not steer the instructor's terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

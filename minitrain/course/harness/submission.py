@@ -1,0 +1,113 @@
+"""Pack the graded files, and find them again in a folder or an archive.
+
+An archive is never unpacked to disk. Only the graded files are read, into memory and under a size limit.
+"""
+
+import lzma
+import os
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from .manifest import Assignment, CourseError
+
+FILE_BYTES = 1_000_000
+ARCHIVE_BYTES = 500_000_000  # Unpacked. Generous, since students do pack their virtual environments.
+_MEMBERS = 50_000
+_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+
+Member = tuple[PurePosixPath, Callable[[], IO[bytes] | None]]
+
+
+def pack(assignment: Assignment, archive: Path) -> None:
+    if missing := [name for name in assignment.graded_files if not (assignment.folder / name).is_file()]:
+        raise CourseError(f"cannot hand in without {', '.join(missing)}")
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as packed:
+        for name in assignment.graded_files:
+            packed.write(assignment.folder / name, name)
+
+
+def read_submission(path: Path, wanted: Sequence[str]) -> dict[str, bytes]:
+    """Those of the `wanted` files that are there: at their own path, inside a further folder, or loose."""
+    found: dict[str, list[tuple[tuple[bool, int], PurePosixPath, bytes]]] = {}
+    try:
+        for member, open_member in _members(path):
+            for name in wanted:
+                if (distance := _distance(member, PurePosixPath(name))) and (stream := open_member()):
+                    with stream:
+                        copies = found.setdefault(name, [])
+                        copies.append((distance, member, stream.read(FILE_BYTES + 1)))
+                    copies[:] = sorted(copies)[:2]
+    except _DAMAGE as error:
+        raise CourseError(f"{path.name} is no readable folder, zip, tar or .py file ({error})") from error
+    if not found:
+        raise CourseError(f"{path.name} holds none of the graded files: {', '.join(wanted)}")
+    for (distance, member, content), *others in found.values():
+        if len(content) > FILE_BYTES:
+            raise CourseError(f"{str(member)!r} is larger than the limit of {FILE_BYTES:,} bytes")
+        if others and others[0][0] == distance:
+            raise CourseError(f"{path.name} holds both {str(member)!r} and {str(others[0][1])!r}; keep one")
+    return {name: copies[0][2] for name, copies in found.items()}
+
+
+def _distance(member: PurePosixPath, wanted: PurePosixPath) -> tuple[bool, int] | None:
+    """How far `member` is from where `wanted` belongs, or None if it is another file."""
+    if member.name != wanted.name or any(map(_is_foreign, member.parts[:-1])):
+        return None
+    in_place = member.parts[-len(wanted.parts) :] == wanted.parts
+    if not in_place and "minitrain" in member.parts:  # minitrain/zero3.py is not parallel/zero3.py.
+        return None
+    return not in_place, len(member.parts)
+
+
+def _is_foreign(folder: str) -> bool:
+    """An installed minitrain in the student's virtual environment is not the student's work."""
+    return folder.startswith(".") or folder in ("site-packages", "__MACOSX", "__pycache__")
+
+
+def _members(path: Path) -> Iterator[Member]:
+    """Regular files only: a link could point at anything on the grader's machine."""
+    if path.is_dir():
+        for folder, inner, names in os.walk(path):
+            inner[:] = [name for name in inner if not _is_foreign(name)]
+            for file in (Path(folder, name) for name in names):
+                if stat.S_ISREG(file.lstat().st_mode):
+                    yield PurePosixPath(file.relative_to(path)), partial(_open, file)
+    elif not path.is_file():
+        raise CourseError(f"there is no file or folder {path}")
+    elif path.suffix == ".py":
+        yield PurePosixPath(path.name), partial(_open, path)
+    else:
+        total = 0
+        for count, (name, size, open_member) in enumerate(_archive_members(path), 1):
+            member, total = PurePosixPath(name.replace("\\", "/")), total + size
+            if member.is_absolute() or ".." in member.parts:
+                raise CourseError(f"{path.name}: its member {name!r} points outside the archive")
+            if total > ARCHIVE_BYTES or count > _MEMBERS:
+                limit = f"{ARCHIVE_BYTES // 10**6} MB or {_MEMBERS:,} files"
+                raise CourseError(f"{path.name} unpacks to more than {limit}; use `make handin`")
+            if open_member:
+                yield member, open_member
+
+
+def _archive_members(path: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None] | None]]:
+    with _open(path) as file:
+        is_zip = file.read(2) == b"PK"  # zipfile.is_zipfile would also accept a tar file that holds a zip.
+    if is_zip:
+        with zipfile.ZipFile(path) as archive:
+            for item in archive.infolist():
+                regular = not item.is_dir() and not stat.S_ISLNK(item.external_attr >> 16)
+                yield item.filename, item.file_size, partial(archive.open, item) if regular else None
+    else:
+        with tarfile.open(path, "r|*") as tar:
+            for entry in tar:
+                yield entry.name, entry.size, partial(tar.extractfile, entry) if entry.isfile() else None
+
+
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
