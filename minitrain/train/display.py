@@ -40,8 +40,9 @@ class Display:
             self.say(f"Data: {config['data_description']}")
         self.say("Settings: " + ", ".join(f"{name} {getattr(settings, name)}" for name in shown))
         if self._tensorboard:
+            # TensorBoard ignores a run's first purge, and files begun in one second would share a name.
             self._board = self._tensorboard.SummaryWriter(
-                str(board_folder), purge_step=step + 1 if step else None
+                str(board_folder), purge_step=step + 1, filename_suffix=f".{step:012}"
             )
         # Under mpirun stderr is a pipe even when somebody is watching, so isatty cannot decide alone.
         if sys.stderr.isatty() or any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK")):
