@@ -65,7 +65,9 @@ def main(workload: str) -> None:
         return parameters[-1]
 
     jax.eval_shape(lambda x: network(recipe, hidden, create, x), x[0])
-    optimizer = {"xla-convnet": optax.sgd(1e-3, 0.5), "flax-cnn": optax.adamw(1e-3)}.get(recipe, optax.adam(1e-3))
+    optimizer = {"xla-convnet": optax.sgd(1e-3, 0.5), "flax-cnn": optax.adamw(1e-3)}.get(
+        recipe, optax.adam(1e-3)
+    )
 
     def loss(parameters: list[Any], x: Any, labels: Any) -> Any:
         remaining = iter(parameters)

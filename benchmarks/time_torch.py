@@ -38,11 +38,15 @@ class Block(nn.Module):
 
 def make_model(recipe: str, shape: tuple[int, ...], hidden: tuple[int, ...] | None) -> nn.Sequential:
     if hidden:
-        layers = [m for a, b in pairwise([math.prod(shape), *hidden, 10]) for m in (nn.Linear(a, b), nn.ReLU())]
+        layers = [
+            m for a, b in pairwise([math.prod(shape), *hidden, 10]) for m in (nn.Linear(a, b), nn.ReLU())
+        ]
         return nn.Sequential(nn.Flatten(), *layers[:-1])
     if recipe == "xla-convnet":
         pairs = [(1, 10), (10, 20)]
-        body = [m for a, b in pairs for m in (nn.Conv2d(a, b, 5), nn.MaxPool2d(2), nn.ReLU(), nn.BatchNorm2d(b))]
+        body = [
+            m for a, b in pairs for m in (nn.Conv2d(a, b, 5), nn.MaxPool2d(2), nn.ReLU(), nn.BatchNorm2d(b))
+        ]
         return nn.Sequential(*body, nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Linear(50, 10))
     if recipe == "flax-cnn":
         pairs = [(1, 32), (32, 64)]

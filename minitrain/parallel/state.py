@@ -10,7 +10,7 @@ from minitrain.nn.half import is_half, narrow
 from minitrain.parallel.stage import Stage
 
 # An update makes a dozen passes over its arrays. In blocks of this many elements they stay in the cache.
-_BLOCK = 1 << 15
+_BLOCK = 1 << 17
 
 
 class UnitState:

@@ -1,0 +1,72 @@
+"""`[mpirun -n N] minitrain predict RUN --data …`: one CSV row an example, in input order."""
+
+import argparse
+import csv
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from minitrain import data
+from minitrain.cli.ranks import run_on_ranks
+from minitrain.comm import Communicator
+from minitrain.errors import UsageError
+from minitrain.nn.arrays import Array
+from minitrain.nn.losses import log_softmax
+from minitrain.spreadsheet import as_text
+from minitrain.train.assembly import load_data, recipe_config, trained_model
+from minitrain.train.files import write_text
+from minitrain.train.together import on_each_rank, on_first_rank
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--data", help="a name or path, labelled or not (default: the run's test set)")
+    parser.add_argument("--out", "--to", type=Path, metavar="FILE", help="default: standard output")
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_on_ranks(lambda comm: _predict(args, comm))
+
+
+def _predict(args: argparse.Namespace, comm: Communicator) -> int:
+    if args.out and not args.overwrite and on_first_rank(comm, args.out.exists):
+        raise UsageError(f"{args.out} exists; use --overwrite to replace it")
+    config = recipe_config(args.run, comm)
+    if args.data is None:
+        own = load_data(config["data"], comm)
+        test = own.test.first(config["test_samples"])
+        inputs = data.Inputs(test.images, test.labels, None, own.class_names, own.description)
+    else:
+        with comm.without_deadline():
+            inputs = on_each_rank(comm, lambda: data.load_inputs(args.data))
+    if (found := list(inputs.images.shape[1:])) != config["image_shape"]:
+        raise UsageError(f"the model takes images of shape {config['image_shape']}, but these are {found}")
+    outputs = trained_model(args.run, config, comm).predict(inputs.images)
+
+    def write() -> None:
+        print(f"Data: {inputs.description}", file=sys.stderr)
+        table = _table(outputs, inputs, config["class_names"])
+        if args.out:
+            write_text(args.out, table)
+            print(f"Wrote {len(outputs):,} predictions to {args.out}")
+        else:
+            print(table, end="", flush=True)
+
+    on_first_rank(comm, write)
+    return 0
+
+
+def _table(outputs: Array, inputs: data.Inputs, class_names: list[str]) -> str:
+    columns: dict[str, list[object]] = {"index": list(range(len(outputs)))}
+    if inputs.names is not None:
+        columns["file"] = [as_text(name) for name in inputs.names]
+    columns["prediction"] = [as_text(class_names[best]) for best in outputs.argmax(axis=1)]
+    columns["probability"] = [f"{p:.6f}" for p in np.exp(log_softmax(outputs).max(axis=1))]
+    if inputs.labels is not None and inputs.class_names is not None:
+        columns["label"] = [as_text(inputs.class_names[label]) for label in inputs.labels]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
+    return text.getvalue()
