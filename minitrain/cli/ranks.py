@@ -1,30 +1,68 @@
-"""Run a command on every rank of a job, printing a refusal once."""
+"""Run a command on every rank of a job, printing a refusal or an interruption once."""
 
+import signal
+import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from minitrain.cli.main import report, tolerate_any_text
-from minitrain.comm import CollectiveTimeout, Communicator
-from minitrain.comm.starting import launched_rank
 from minitrain.errors import RunError, UsageError
+from minitrain.train.signals import noting_signals
+
+if TYPE_CHECKING:
+    from minitrain.comm import Communicator
 
 _AGREEMENT_SECONDS = 3.0
 
 
-def run_on_ranks(command: Callable[[Communicator], int]) -> int:
+class _Interruption:
+    """Outside training there is nothing to save, so a signal ends the command, once MPI is there to end."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._armed = False
+
+    def note(self, number: int) -> None:
+        first, self.number = not self.number, self.number or number
+        if first and self._armed:
+            raise KeyboardInterrupt
+
+    def arm(self) -> None:
+        self._armed = True
+        if self.number:
+            raise KeyboardInterrupt
+
+
+def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
     tolerate_any_text()
-    try:
-        world = Communicator()
-    except UsageError as error:
-        if launched_rank() != 0:
-            time.sleep(1)  # The launcher may end the job at the first exit, before rank 0 has spoken.
-        return report(error, quiet=launched_rank() != 0)
-    try:
-        return command(world)
-    except (UsageError, RunError) as error:
-        world.guard.timeout = _AGREEMENT_SECONDS
+    interruption = _Interruption()
+    with noting_signals(interruption.note):
+        from minitrain.comm import Communicator  # Only now: importing takes long enough to be interrupted.
+        from minitrain.comm.starting import launched_rank
+
         try:
-            world.barrier()
-        except CollectiveTimeout:
-            raise error from None  # Only some ranks failed, so the job has to be ended for the others.
-        return report(error, quiet=world.rank != 0)
+            world = Communicator()
+        except UsageError as error:
+            if launched_rank() != 0:
+                time.sleep(1)  # The launcher may end the job at the first exit, before rank 0 has spoken.
+            return report(error, quiet=launched_rank() != 0)
+        try:
+            interruption.arm()
+            return command(world)
+        except (UsageError, RunError, OSError) as error:
+            return _end(f"minitrain: error: {error}", report(error, quiet=True))
+        except KeyboardInterrupt:
+            received = signal.Signals(interruption.number or signal.SIGINT)
+            return _end(f"minitrain: stopped by {received.name}", 128 + received)
+
+
+def _end(cause: str, status: int) -> int:
+    from minitrain.comm.job import this_job
+
+    job = this_job()
+    if not job.all_are_failing(_AGREEMENT_SECONDS):
+        job.fail(cause, status)
+    if job.rank == 0:
+        print(cause, file=sys.stderr, flush=True)
+    return status

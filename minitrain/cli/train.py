@@ -6,17 +6,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from minitrain.cli.flags import add_training_flags
 from minitrain.cli.main import Parser
 from minitrain.cli.ranks import run_on_ranks
-from minitrain.comm import Communicator
 from minitrain.errors import UsageError
-from minitrain.train.assembly import recipe_config, recipe_trainer
-from minitrain.train.recipes import recipe_settings
-from minitrain.train.resume import require_same_training
-from minitrain.train.settings import Settings
+
+if TYPE_CHECKING:
+    from minitrain.comm import Communicator
 
 MISSED_TARGET = 21
 
@@ -25,7 +22,14 @@ def main(stage: str, argv: Sequence[str] | None = None) -> int:
     return run_on_ranks(lambda world: _train(stage, argv, world))
 
 
-def _train(stage: str, argv: Sequence[str] | None, world: Communicator) -> int:
+def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int:
+    # Imported here, so that Ctrl-C during the first second is handled too.
+    from minitrain.cli.flags import add_training_flags
+    from minitrain.train.assembly import recipe_config, recipe_trainer
+    from minitrain.train.recipes import recipe_settings
+    from minitrain.train.resume import require_same_training
+    from minitrain.train.settings import Settings
+
     parser = Parser(
         prog=f"python -m minitrain.{stage}", description=f"Train with {stage}, under mpirun or alone."
     )
@@ -44,9 +48,8 @@ def _train(stage: str, argv: Sequence[str] | None, world: Communicator) -> int:
         settings = replace(saved, **given)
         require_same_training(saved.training_part(), settings, Path(out))
 
-    best = recipe_trainer(settings).fit(out, overwrite=overwrite, resume=resume is not None)[
-        "best_test_accuracy"
-    ]
+    summary = recipe_trainer(settings).fit(out, overwrite=overwrite, resume=resume is not None)
+    best = summary["best_test_accuracy"]
     target = settings.target_accuracy
     if target is None or best >= (target / 100 if target > 1 else target):
         return 0

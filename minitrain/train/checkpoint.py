@@ -1,5 +1,6 @@
 """Move a Trainer's state to and from a checkpoint, one unit at a time. Only rank 0 touches the file."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
@@ -49,9 +50,8 @@ def save(trainer: Trainer, path: Path, fingerprint: str) -> None:
     }
 
     def write() -> None:
-        itemsize, overhead = trainer.settings.master_dtype.itemsize, 1024
-        size = sum(int(np.prod(shape)) * itemsize + overhead for shape in _shapes(trainer).values())
-        writer = CheckpointWriter(path, size + 16 * overhead)
+        elements = sum(math.prod(shape) for shape in _shapes(trainer).values())
+        writer = CheckpointWriter(path, elements * trainer.settings.master_dtype.itemsize)
         try:
             for name, tensor in tensors:
                 writer.write(name, tensor)
@@ -65,7 +65,8 @@ def save(trainer: Trainer, path: Path, fingerprint: str) -> None:
             if trainer.comm.rank == 0:
                 write()
         except OSError as error:
-            raise RunError(f"could not write {path}: {error}. Any earlier checkpoint is intact") from error
+            cause = error.strerror or error
+            raise RunError(f"could not write {path}: {cause}. Any earlier checkpoint is intact") from error
         finally:
             for _ in tensors:  # Every rank joins every gather, even rank 0 after a failed write.
                 pass

@@ -3,8 +3,11 @@
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 PARTIAL = ".partial"
 
@@ -13,7 +16,8 @@ def replace_durably(finished: Path, target: Path) -> None:
     """The contents reach the disk before the rename, and the rename before this returns."""
     _sync(finished)
     os.replace(finished, target)
-    _sync(target.parent)
+    with suppress(OSError):  # Not every file system can sync a folder, and the file is whole either way.
+        _sync(target.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -35,6 +39,8 @@ def _finite(value: Any) -> Any:
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -16,7 +16,7 @@ from minitrain.errors import UsageError
 from minitrain.train import checkpoint, rules, run_folder
 from minitrain.train.display import Display
 from minitrain.train.measurements import Measurements
-from minitrain.train.resume import restore
+from minitrain.train.resume import finished_summary, restore
 from minitrain.train.run_folder import RunFolder
 from minitrain.train.signals import Stopped, noting_signals
 from minitrain.train.together import on_first_rank
@@ -41,10 +41,18 @@ class Run:
         self.display: Display | None = None
         self.parameters = sum(parameter.size for parameter in trainer.model.named_parameters().values())
         self.saved_step: int | None = None
+        self.evaluated_step: int | None = None
 
     def train(self) -> dict[str, Any]:
+        self.trainer._signal = 0
         try:
             with noting_signals(lambda number: setattr(self.trainer, "_signal", number)):
+                with self.comm.without_deadline():
+                    self.path, self.fingerprint = on_first_rank(self.comm, self._open_folder)
+                if self.resume:
+                    restore(self.trainer, self.path, self.fingerprint, self.last_step)
+                    if summary := self._finished_before():
+                        return summary
                 self._start()
                 return self._finish(self._take_steps())
         finally:
@@ -53,16 +61,7 @@ class Run:
                     closable.close()
 
     def _start(self) -> None:
-        trainer = self.trainer
-        with self.comm.without_deadline():
-            self.path, self.fingerprint = on_first_rank(self.comm, self._open_folder)
-        if self.resume:
-            restore(trainer, self.path, self.fingerprint)
-        step = trainer._position.step
-        if step > self.last_step:
-            raise UsageError(
-                f"the run in {self.path} is at step {step}, past its end at step {self.last_step}"
-            )
+        trainer, step = self.trainer, self.trainer._position.step
         config = asdict(self.settings) | trainer._about_data
         config |= {
             "ranks": self.comm.size,
@@ -83,6 +82,24 @@ class Run:
             self.display.start(config, step, self.last_step, self.path / run_folder.TENSORBOARD)
             if self.resume:
                 self.display.say(f"Resuming from step {step}")
+        if step:
+            self.saved_step = step
+            if step % trainer._steps_per_epoch == 0:  # The earlier job may have ended before it got to this.
+                self._evaluate()
+
+    def _finished_before(self) -> dict[str, Any] | None:
+        """With no step left to take, the summary that measured real steps is kept, like the rest."""
+        if self.trainer._position.step < self.last_step:
+            return None
+        weights = self.trainer.weights_sha256()
+        summary = on_first_rank(self.comm, lambda: finished_summary(self.path, self.last_step, weights))
+        if summary:
+            record = self._evaluation()
+            if self.display:
+                self.display.say(f"The run has already finished, at step {self.last_step}")
+                self._show(record)
+                self.display.say(f"Weights SHA-256: {weights}\nRun folder: {self.path}")
+        return summary
 
     def _open_folder(self) -> tuple[Path, str]:
         trainer = self.trainer
@@ -106,27 +123,36 @@ class Run:
                 self.folder.append(run_folder.METRICS, record)
                 self.display.step(record, measurements.examples / measurements.seconds)
             ends_epoch = step % trainer._steps_per_epoch == 0
-            if ends_epoch:
-                self._evaluate()
+            # Saving comes before evaluating, which may take longer than a scheduler allows after its signal.
             if ends_epoch or trainer._agreed_signal or (every and step % every == 0):
                 self._save()
-            if trainer._agreed_signal:
+            if trainer._agreed_signal and step < self.last_step:
                 self._stop(signal.Signals(trainer._agreed_signal))
+            if ends_epoch:
+                self._evaluate()
         return measurements
 
     def _evaluate(self) -> None:
+        self.evaluated_step = step = self.trainer._position.step
+        record = self._evaluation()
+        if not self.evaluations or self.evaluations[-1]["step"] != step:  # A resumed run may have it.
+            self.evaluations.append(record)
+            if self.folder:
+                self.folder.append(run_folder.EVALUATIONS, record)
+        self._show(record)
+
+    def _evaluation(self) -> dict[str, Any]:
         trainer, step = self.trainer, self.trainer._position.step
         epoch = -(-step // max(trainer._steps_per_epoch, 1))
         record: dict[str, Any] = {"step": step, "epoch": epoch, **trainer.evaluate()}
         if self.settings.ema:
             with trainer._optimizer.averaged_weights():
                 record |= {f"ema_{name}": value for name, value in trainer.evaluate().items()}
-        if not self.evaluations or self.evaluations[-1]["step"] != step:  # A resumed run may have it.
-            self.evaluations.append(record)
-            if self.folder:
-                self.folder.append(run_folder.EVALUATIONS, record)
-        if self.display and trainer._test.count:
-            self.display.evaluation(record)
+        return record
+
+    def _show(self, evaluation: dict[str, Any]) -> None:
+        if self.display and self.trainer._test.count:
+            self.display.evaluation(evaluation)
 
     def _save(self) -> None:
         if self.folder:
@@ -146,10 +172,10 @@ class Run:
 
     def _finish(self, measurements: Measurements) -> dict[str, Any]:
         trainer, settings = self.trainer, self.settings
-        if self.saved_step != self.last_step or self.last_step % trainer._steps_per_epoch:
-            self._evaluate()
         if self.saved_step != self.last_step:
             self._save()
+        if self.evaluated_step != self.last_step:
+            self._evaluate()
         accuracies = [r["accuracy"] for r in self.evaluations if r["accuracy"] is not None]
         summary = {
             "stage": settings.stage,
