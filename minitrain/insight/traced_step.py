@@ -25,6 +25,10 @@ class Moment:
     activity: str  # Empty for allocating or freeing a buffer.
     live: dict[str, float]
 
+    @property
+    def total(self) -> float:
+        return sum(self.live.values())
+
 
 @dataclass(frozen=True)
 class TracedStep:
@@ -36,7 +40,7 @@ class TracedStep:
 
     @property
     def most_bytes(self) -> float:
-        return max(sum(moment.live.values()) for moment in self.moments)
+        return max(moment.total for moment in self.moments)
 
 
 def typical_step(events: list[dict[str, Any]]) -> TracedStep | None:
@@ -54,8 +58,16 @@ def typical_step(events: list[dict[str, Any]]) -> TracedStep | None:
         if event["ph"] == "X" and event["cat"] != "step"
         if windows[event["pid"]][0] <= event["ts"] < windows[event["pid"]][1]
     ]
+    main_threads = {(step["pid"], step["tid"]) for step in steps}
     spans = [
-        Span(e["pid"], _activity(e), (e["ts"] - origin) / 1e3, e["dur"] / 1e3, e["tid"] != 0) for e in inside
+        Span(
+            e["pid"],
+            _activity(e),
+            (e["ts"] - origin) / 1e3,
+            e["dur"] / 1e3,
+            (e["pid"], e["tid"]) not in main_threads,
+        )
+        for e in inside
     ]
     counters = [event for event in events if event["ph"] == "C" and event["pid"] == 0]
     moments = _moments(counters, [event for event in inside if event["pid"] == 0], *windows[0])
@@ -71,17 +83,26 @@ def _moments(
 ) -> list[Moment]:
     """In order, not in time: ZeRO-3 frees a unit microseconds before it gathers the next one.
 
-    An activation gets no moment of its own, or a ResNet's hundreds of them would crowd out the rest.
+    Of the allocations only the peaks and troughs are kept, or a ResNet's hundreds would crowd out the rest.
     """
-    moments = []
+    moments: list[Moment] = []
     live = dict.fromkeys(KINDS, 0.0)
     for event in sorted(counters + spans, key=lambda event: event["ts"] + event.get("dur", 0)):
-        if event["ph"] == "X":
-            moments.append(Moment(_activity(event), live))
-            continue
-        before, live = live, {kind: float(event["args"][kind]) for kind in KINDS}
-        if start <= event["ts"] <= end and live["activations"] == before["activations"]:
-            moments.append(Moment("", live))
+        if event["ph"] == "C":
+            live = {kind: float(event["args"][kind]) for kind in KINDS}
+        if start <= event["ts"] <= end:
+            moment = Moment(_activity(event) if event["ph"] == "X" else "", live)
+            if (
+                len(moments) > 1
+                and not moments[-1].activity
+                and _on_the_way(moments[-2], moments[-1], moment)
+            ):
+                moments.pop()
+            moments.append(moment)
     if not moments:
         raise ValueError("nothing happens in a step")
     return moments
+
+
+def _on_the_way(before: Moment, moment: Moment, after: Moment) -> bool:
+    return min(before.total, after.total) <= moment.total <= max(before.total, after.total)

@@ -77,7 +77,9 @@ class Measurements:
         events: list[dict[str, Any]] = []
         for rank, own in enumerate(self._trainer._bookkeeping.all_gather_objects(self.events)):
             events.append({"name": "process_name", "ph": "M", "pid": rank, "args": {"name": f"rank {rank}"}})
-            events.extend(event | {"pid": rank} for event in own)
+            # Perfetto wants thread ids as a kernel gives them: unique, and no other process's id.
+            first_thread = self._trainer.comm.size + 2 * rank
+            events.extend(event | {"pid": rank, "tid": first_thread + event.get("tid", 0)} for event in own)
         return {"traceEvents": events, "displayTimeUnit": "ms"}
 
     def _note_state(self) -> None:
