@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from minitrain.nn.activations import ReLU
 from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.containers import Recompute, Sequential, Wrapper
 from minitrain.nn.half import is_half, narrow, widen
@@ -47,6 +48,33 @@ class Widened(Wrapper):
             setattr(parameter, attribute, values)
 
 
+class _Residual(Residual):
+    """The same sums, rounded the same way, through the quick conversions."""
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        through, branch_cache = self.branch.forward(x, context)
+        around, shortcut_cache = self.shortcut.forward(x, context)
+        return narrow(widen(through) + widen(around), through.dtype), (branch_cache, shortcut_cache)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        through, around = self.branch.backward(dy, cache[0]), self.shortcut.backward(dy, cache[1])
+        return narrow(widen(through) + widen(around), through.dtype)
+
+
+class _ReLU(Widened):
+    """ReLU only keeps or drops values, so it can work on their bits and skip all five conversions."""
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        x = narrow(x, self.dtype)
+        bits, minus_infinity = x.view(np.int16), np.array(-np.inf, self.dtype).view(np.int16)
+        y = (bits * (bits > minus_infinity)).view(self.dtype)  # As integers, only negative numbers are lower.
+        return y, y
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        dx: Array = dy.view(np.int16) * (cache.view(np.int16) > 0)
+        return dx.view(self.dtype)
+
+
 def _map_arrays(cache: Cache, change: Callable[[Array], Array]) -> Cache:
     if type(cache) in (tuple, list):
         return type(cache)(_map_arrays(item, change) for item in cache)
@@ -63,7 +91,9 @@ def with_storage(layer: Layer, dtype: DType) -> Layer:
     if type(layer) is Sequential:
         layer.layers = {name: with_storage(inner, dtype) for name, inner in layer.layers.items()}
     elif type(layer) is Residual:
-        layer.branch, layer.shortcut = with_storage(layer.branch, dtype), with_storage(layer.shortcut, dtype)
+        return _Residual(with_storage(layer.branch, dtype), with_storage(layer.shortcut, dtype))
+    elif type(layer) is ReLU:
+        return _ReLU(layer, dtype)
     elif type(layer) is Recompute:
         layer.inner = with_storage(layer.inner, dtype)
     else:

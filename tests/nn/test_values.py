@@ -140,3 +140,17 @@ def test_mixed_precision_keeps_activations_in_16_bits_and_statistics_in_32(dtype
     assert mixed.backward(np.ones_like(y), [linear, (x, mean, variance, True), relu]).dtype == dtype
     assert all(p.grad.dtype == p.data.dtype == dtype for p in model.named_parameters().values())
     assert model.layers["1"].bias.grad.tolist() == (y > 0).sum(axis=0).tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)])
+def test_the_16_bit_shortcuts_equal_the_plain_layers_on_every_value(dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)[None]
+    dy = np.random.default_rng(0).standard_normal(x.shape).astype(dtype)
+    layer = nn.Residual(nn.ReLU())
+    with np.errstate(all="ignore"):
+        y, cache = with_storage(layer, dtype).forward(x, TRAINING)
+        plain_y, plain_cache = layer.forward(widen(x), TRAINING)
+        np.testing.assert_array_equal(widen(y), widen(plain_y.astype(dtype)))
+        dx, plain_dx = with_storage(layer, dtype).backward(dy, cache), layer.backward(widen(dy), plain_cache)
+        numbers = ~np.isnan(widen(x))
+    np.testing.assert_array_equal(widen(dx)[numbers], plain_dx[numbers])
