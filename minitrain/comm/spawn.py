@@ -35,11 +35,11 @@ def find_mpirun() -> str:
 
 
 def start_ranks(
-    ranks: int, arguments: Sequence[object], env: Mapping[str, str] | None = None
+    ranks: int, arguments: Sequence[object], env: Mapping[str, str] | None = None, mpirun: str | None = None
 ) -> subprocess.Popen[str]:
     """Start `mpirun -n RANKS python ARGUMENTS…`, with its output piped. `env` adds to the environment."""
     return subprocess.Popen(
-        [find_mpirun(), "-n", str(ranks), sys.executable, *map(str, arguments)],
+        [mpirun or find_mpirun(), "-n", str(ranks), sys.executable, *map(str, arguments)],
         env={**_OPEN_MPI, **os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -55,9 +55,10 @@ def run_ranks(
     *,
     timeout: float | None = None,
     env: Mapping[str, str] | None = None,
+    mpirun: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a job to its end. On a timeout or an interrupt, none of its processes is left behind."""
-    with start_ranks(ranks, arguments, env) as job:
+    with start_ranks(ranks, arguments, env, mpirun) as job:
         try:
             stdout, stderr = job.communicate(timeout=timeout)
         except BaseException:

@@ -1,0 +1,175 @@
+"""`minitrain doctor`. MPI is only ever started in other processes, since a broken one takes its process along."""
+
+import argparse
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minitrain import __version__, data
+from minitrain.comm.spawn import find_mpirun, run_ranks
+from minitrain.data.catalogue import PUBLISHED, data_folders, find
+from minitrain.errors import UsageError
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+
+# module: (what it is for, what to install)
+_EXTRAS = {
+    "matplotlib": ("plots and reports", "matplotlib"),
+    "tensorboardX": ("--tensorboard", "tensorboardX"),
+    "torchvision": ("--data torchvision:CLASS", "torchvision"),
+    "torch": ("the PyTorch oracle", "torch"),
+    "jax": ("the JAX oracles", '".[jax]"'),
+    "mlx": ("the MLX oracle", '".[mlx]"'),
+    "torch_xla": ("the torch-xla oracle", '".[xla]"'),
+}
+
+_PROBE = """
+import numpy as np
+from minitrain.cli.ranks import run_on_ranks
+from minitrain.comm.launcher import library_name
+
+def probe(world):
+    total = world.all_reduce(np.array([world.rank + 1]))[0]
+    if world.rank == 0:
+        print(f"probe: {world.size} {total} {library_name()}")
+    return 0
+
+raise SystemExit(run_on_ranks(probe))
+"""
+
+
+class Finding(NamedTuple):
+    verdict: str
+    subject: str
+    text: str
+    remedy: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout", type=float, default=60, metavar="SECONDS", help="for each trial job (default: 60)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
+        raise UsageError("doctor starts jobs of its own, so run it without mpirun")
+    if not 0 < args.timeout <= 86400:
+        raise UsageError("--timeout must be above 0 and at most a day")
+    print(f"minitrain {__version__}, Python {platform.python_version()} ({sys.executable})\n")
+    problems = 0
+    for check in (_mpi(args.timeout), _blas(), _data(), _extras()):
+        for finding in check:
+            print(f"{finding.verdict:<8}{finding.subject:<14}{finding.text}", flush=True)
+            if finding.remedy:
+                print(f"{'':<22}-> {finding.remedy}", flush=True)
+            problems += finding.verdict == PROBLEM
+    print(f"\n{problems} problem{'s' * (problems > 1)} to mend." if problems else "\nReady to train.")
+    return 1 if problems else 0
+
+
+def _mpi(timeout: float) -> Iterator[Finding]:
+    library, complaint = _trial(None, timeout)
+    if not library:
+        remedy = "pip install --force-reinstall mpich mpi4py"
+        if "MPI4PY_LIBMPI" in os.environ:
+            remedy = "unset MPI4PY_LIBMPI, or point it at an existing libmpi"
+        yield Finding(PROBLEM, "MPI library", complaint, remedy)
+        return
+    yield Finding(OK, "MPI library", library)
+    try:
+        own = find_mpirun()
+    except UsageError:
+        remedy = "pip install mpich; on a cluster, load the module that the library belongs to"
+        yield Finding(PROBLEM, "launcher", "there is no mpirun on PATH", remedy)
+        return
+
+    # The one on PATH matters most: it is what `mpirun` means at the prompt.
+    typed, works = shutil.which("mpirun"), False
+    activate = f"activate this environment, or start jobs with {own}"
+    if typed is None:
+        yield Finding(NOTE, "launcher", f"{own} is not on PATH", activate)
+    else:
+        yield Finding(OK, "launcher", f"{typed} is on PATH")
+    for mpirun in {os.path.realpath(path): path for path in (own, typed) if path}.values():
+        if complaint := _trial(mpirun, timeout)[1]:
+            remedy = f"put the mpirun of {library} first on PATH, or set MPI4PY_LIBMPI to this one's libmpi"
+            yield Finding(PROBLEM, "2-rank job", f"with {mpirun}: {complaint}", activate if works else remedy)
+        else:
+            works = True
+            yield Finding(OK, "2-rank job", f"with {mpirun}: two ranks met and added their numbers")
+    if library.startswith("Open MPI"):
+        remedy = "add --oversubscribe for more ranks than cores; stop a run with SIGUSR1, not Ctrl-C"
+        yield Finding(NOTE, "launcher", "Open MPI's mpirun is stricter than MPICH's", remedy)
+
+
+def _trial(mpirun: str | None, timeout: float) -> tuple[str, str]:
+    """Run the probe alone, or on two ranks. Returns the library's name, or else what went wrong."""
+    try:
+        if mpirun is None:
+            command = [sys.executable, "-c", _PROBE]
+            job = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
+        else:
+            job = run_ranks(2, ["-c", _PROBE], timeout=timeout, mpirun=mpirun)
+    except subprocess.TimeoutExpired:
+        return "", f"no answer in {timeout:g} s; a firewall or a host name that does not resolve can do that"
+    except OSError as error:
+        return "", str(error)
+    answer = job.stdout.partition("probe: 1 1 " if mpirun is None else "probe: 2 3 ")[2]
+    if job.returncode == 0 and answer:
+        return answer.splitlines()[0], ""
+    lines = [line for line in (job.stderr or job.stdout).splitlines() if any(map(str.isalpha, line))]
+    ours = [
+        line.removeprefix("minitrain: error: ") for line in lines if line.startswith("minitrain: error: ")
+    ]
+    return "", " ".join(ours[:1] or lines[-3:]) or f"it ended with status {job.returncode} and no result"
+
+
+def _blas() -> Iterator[Finding]:
+    from threadpoolctl import threadpool_info, threadpool_limits
+
+    with threadpool_limits(1, user_api="blas"):
+        pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    remedy = "export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1"
+    if not pools:
+        yield Finding(NOTE, "BLAS threads", "this BLAS cannot be limited from Python", remedy)
+    for pool in pools:
+        name = f"{pool['internal_api']} {pool['version']}"
+        if pool["num_threads"] == 1:
+            yield Finding(OK, "BLAS threads", f"{name}: one thread a rank while training")
+        else:
+            yield Finding(PROBLEM, "BLAS threads", f"{name} keeps {pool['num_threads']} threads", remedy)
+
+
+def _data() -> Iterator[Finding]:
+    try:
+        yield Finding(OK, "data", data.load("mnist-sample").description)
+    except UsageError as error:
+        yield Finding(PROBLEM, "data", str(error), "set MINITRAIN_CACHE to a folder that you can write to")
+    missing = []
+    for name in PUBLISHED:
+        try:
+            if find(name):
+                yield Finding(OK, "data", data.load(name).description)
+            else:
+                missing.append(name)
+        except UsageError as error:
+            yield Finding(PROBLEM, "data", str(error), f"move it away, then: minitrain data fetch {name}")
+    if missing:
+        text = f"not in {data_folders()[0]}: {', '.join(missing)}"
+        yield Finding(
+            NOTE, "data", text, "minitrain data fetch NAME, or set MINITRAIN_DATA to where they are"
+        )
+
+
+def _extras() -> Iterator[Finding]:
+    for module, (purpose, package) in _EXTRAS.items():
+        if importlib.util.find_spec(module):
+            yield Finding(OK, "extras", f"{module}, for {purpose}")
+        else:
+            yield Finding(NOTE, "extras", f"no {module}; for {purpose}: pip install {package}")
