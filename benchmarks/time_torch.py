@@ -1,6 +1,5 @@
 """Time PyTorch over gloo, on a batch that is already in memory: WORKLOAD MODE…"""
 
-import gc
 import math
 import os
 import sys
@@ -73,7 +72,9 @@ def time_mode(workload: str, mode: str) -> float:
         model = model.to(memory_format=torch.channels_last)
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     kind = {"xla-convnet": torch.optim.SGD, "flax-cnn": torch.optim.AdamW}.get(recipe, torch.optim.Adam)
-    options = {"lr": 1e-3, "fused": True} | ({"momentum": 0.5} if kind is torch.optim.SGD else {})
+    options: dict[str, Any] = {"lr": 1e-3, "fused": True}
+    if kind is torch.optim.SGD:  # FSDP2 has no fused SGD.
+        options |= {"momentum": 0.5, "fused": mode != "FSDP2"}
     if mode == "ZeRO":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, **options)
     else:
@@ -92,7 +93,6 @@ def main(rank: int, rendezvous: str) -> None:
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
     for mode in sys.argv[2:]:
         seconds = time_mode(sys.argv[1], mode)
-        gc.collect()
         if rank == 0:
             emit(name=mode, seconds=seconds, megabytes=peak_megabytes(), version=f"torch {torch.__version__}")
     dist.destroy_process_group()

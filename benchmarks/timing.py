@@ -1,5 +1,7 @@
 """What every timed program shares: the workloads, the clock and the result line."""
 
+import ctypes
+import gc
 import json
 import statistics
 import time
@@ -35,8 +37,10 @@ def peak_megabytes() -> float:
     """This process's peak resident memory since the last call. Linux only; NaN elsewhere."""
     try:
         peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Or the next measurement would start from this one's peak.
         Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
+    except (OSError, AttributeError):
         return float("nan")
     return int(peak) * 1024 / 1e6
 

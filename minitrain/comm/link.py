@@ -53,9 +53,9 @@ class Link:
 
     def others(self) -> list[int]:
         """The other ranks, starting with the next, so that they do not all address rank 0 first."""
-        return [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        return [*range(self.rank + 1, self.size), *range(self.rank)]
 
     def pieces(self, array: Array) -> list[Array]:
         """A flat array as `size` consecutive views, one a rank. Their lengths differ by one at most."""
-        cuts = [len(array) * rank // self.size for rank in range(self.size + 1)]
-        return [array[cuts[rank] : cuts[rank + 1]] for rank in range(self.size)]
+        length, ranks = len(array), self.size
+        return [array[length * rank // ranks : length * (rank + 1) // ranks] for rank in range(ranks)]

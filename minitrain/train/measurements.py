@@ -1,7 +1,6 @@
 """What a run's steps cost this rank, counted from live arrays and real calls."""
 
 import time
-from dataclasses import asdict
 from typing import Any
 
 from minitrain.meter.meter import MODEL_STATE
@@ -50,7 +49,7 @@ class Measurements:
         self._peak = max(self._peak, meter.peak)
         self._peak_transient = max(self._peak_transient, meter.peak_transient)
         for name, traffic in trainer.comm.traffic.items():
-            totals = self._traffic.setdefault(name, dict.fromkeys(asdict(traffic), 0))
+            totals = self._traffic.setdefault(name, dict.fromkeys(vars(traffic), 0))
             for key, value in vars(traffic).items():
                 totals[key] += value
         if meter.events is not None and (step + 1 not in self._traced or trainer._agreed_signal):

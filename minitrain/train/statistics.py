@@ -14,8 +14,8 @@ def accuracy(outputs: Array, targets: Array) -> Array:
     """Whether each example's largest output is at its label; NaN where the targets are no labels."""
     if targets.dtype.kind not in "iu" or outputs.shape[:-1] != targets.shape:
         return np.full(len(outputs), np.nan)
-    hits: Array = (outputs.argmax(axis=-1) == targets).reshape(len(outputs), -1).mean(axis=1)
-    return hits
+    hits: Array = outputs.argmax(axis=-1) == targets
+    return hits if hits.ndim == 1 else hits.reshape(len(hits), -1).mean(axis=1)
 
 
 def gather_in_order(rows: Array, comm: Communicator) -> Array:

@@ -1,0 +1,158 @@
+"""What the guards cost, how time and memory scale, how soon a run starts, and what --overlap gains."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks.time_minitrain import make_trainer, seconds_a_step
+from benchmarks.timing import RANKS, median_seconds
+from benchmarks.two_hosts import two_hosts
+from minitrain import Communicator
+from minitrain.comm.spawn import run_ranks, start_ranks
+from minitrain.optim import Adam
+from minitrain.train.assembly import recipe_trainer
+from minitrain.train.recipes import recipe_settings
+
+
+def in_turn(steps: dict[Any, Callable[[], object]], rounds: int, count: int) -> dict[Any, float]:
+    """Median ms of each, measured in alternation."""
+    times = [{name: median_seconds(step, count) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(turn[name] for turn in times) for name in steps}
+
+
+def guards() -> str:
+    """Users cannot switch the guards off, so this replaces them with MPI's plain blocking wait."""
+    guarded, bare = make_trainer("mlp", 100), make_trainer("mlp", 100)
+    bare.comm.guard.agree = lambda call: None  # type: ignore[method-assign]
+    bare.comm._link.wait = lambda requests: type(requests[0]).Waitall(requests)
+    ms = in_turn({"on": guarded.step, "off": bare.step}, rounds=15, count=50)
+    return f"guards: {ms['on']:.3f} ms a step with, {ms['off']:.3f} without: {ms['on'] / ms['off'] - 1:+.1%}"
+
+
+def scaling() -> str:
+    cases: dict[str, tuple[str, str, Any, Any]] = {
+        "MLP depth": ("mlp", "hidden", (512,) * 8, (512,) * 80),
+        "ResNet depth": ("mlx-resnet", "arch", "resnet20", "resnet200"),
+        "flax-cnn batch": ("flax-cnn", "batch_size", 128, 1280),
+    }
+    lines = []
+    for name, (workload, setting, usual, tenfold) in cases.items():
+        fixed = {"batch_size": 32} if setting == "arch" else {}
+        small, large = (
+            1e3 * seconds_a_step(workload, 3, **fixed, **{setting: v})[0] for v in (usual, tenfold)
+        )
+        lines.append(f"{name} × 10: {small:.1f} to {large:.1f} ms a step, × {large / small:.1f}")
+    return "\n".join(lines)
+
+
+def long_run() -> str:
+    """Ten times the default run's length, on real digits so that units die and Adam's moments decay."""
+    trainer, lines = recipe_trainer(recipe_settings(data="mnist-sample")), []
+    for done, steps in ((0, 100), (100, 1000), (1000, 10_000)):
+        for _ in range(steps - done):
+            trainer.step()
+        lines.append(f"after {steps:,} steps: {psutil.Process().memory_info().rss / 1e6:.1f} MB resident")
+    arrays = trainer._optimizer.units[0].arrays
+    subnormal = (arrays["m"] != 0) & (np.abs(arrays["m"]) < np.finfo(np.float32).tiny)
+    gradient = trainer._optimizer.units[0].stage.gradients
+
+    def update_from(m: Any) -> Callable[[], None]:
+        def update() -> None:
+            state = {"m": m.copy(), "v": arrays["v"].copy()}
+            Adam().update(arrays["weights"].copy(), gradient, state, lr=1e-3, count=9, decay=True)
+
+        return update
+
+    ms = in_turn({"kept": update_from(arrays["m"]), "zeroed": update_from(arrays["m"] * ~subnormal)}, 5, 50)
+    lines.append(
+        f"{subnormal.sum():,} of {subnormal.size:,} first moments are subnormal: an update takes "
+        f"{ms['kept']:.3f} ms, and {ms['zeroed']:.3f} with them zeroed"
+    )
+    return "\n".join(lines)
+
+
+def buckets() -> str:
+    trainers = {
+        size: make_trainer("mlx-resnet", 4, batch_size=8, bucket_size=size << 10) for size in (0, 128, 512)
+    }
+    ms, lines = in_turn({size: trainer.step for size, trainer in trainers.items()}, rounds=3, count=5), []
+    for size, trainer in trainers.items():
+        trainer.comm.traffic.clear()
+        trainer.step()
+        calls = sum(traffic.calls for traffic in trainer.comm.traffic.values())
+        lines.append(
+            f"ResNet-20 at batch 8, {size} KiB buckets: {calls} collectives, {ms[size]:.1f} ms a step"
+        )
+    return "\n".join(lines)
+
+
+def overlapping() -> str:
+    lines = []
+    for stage in ("ddp", "zero3"):
+        model = {"stage": stage, "hidden": (1024,) * 8, "batch_size": 1024 if stage == "ddp" else 1536}
+        plain, overlapped = (make_trainer("mlp", 4, overlap=overlap, **model) for overlap in (False, True))
+        ms = in_turn({"plain": plain.step, "overlapped": overlapped.step}, rounds=2, count=2)
+        waiting = 1e3 * sum(t.seconds for t in plain.comm.traffic.values()) / plain._position.step
+        lines.append(
+            f"{stage}: {ms['plain']:.0f} ms a step, {waiting:.0f} of them communicating; "
+            f"{ms['overlapped']:.0f} with --overlap: {ms['plain'] / ms['overlapped']:.2f}×"
+        )
+    return "\n".join(lines)
+
+
+def start_up() -> str:
+    times = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as out:
+            log, start = Path(out, "metrics.jsonl"), time.perf_counter()
+            with start_ranks(4, ["-m", "minitrain.zero3", "--out", out, "--steps", 2]) as job:
+                while job.poll() is None and not (log.exists() and log.stat().st_size):
+                    time.sleep(0.01)
+                times.append(time.perf_counter() - start)
+                if job.wait():
+                    raise SystemExit(job.communicate()[1])
+    return f"the default command on 4 ranks ends its first step after {statistics.median(times):.2f} s"
+
+
+ON_RANKS = {function.__name__: function for function in (guards, scaling, long_run, buckets, overlapping)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*ON_RANKS, "start_up"], default=[*ON_RANKS, "start_up"])
+    parser.add_argument("--rate", default="1gbit", help="of the link on which --overlap is measured")
+    parser.add_argument("--as-rank", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.as_rank:
+        text = ON_RANKS[args.as_rank]()
+        print(text if Communicator().rank == 0 else "", end="")
+        return
+    for name in args.only:
+        arguments = ["-m", "benchmarks.costs", "--as-rank", name]
+        if name == "start_up":
+            print(start_up())
+            continue
+        if name != "overlapping":
+            job = run_ranks(RANKS, arguments)
+        elif os.geteuid() == 0:
+            with two_hosts(rate=args.rate) as hosts:
+                job = hosts.run(arguments, timeout=600)
+        else:
+            print("--overlap was not measured: making a throttled link needs root")
+            continue
+        if job.returncode:
+            sys.exit(job.stderr)
+        print(job.stdout, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Time minitrain's four stages beside PyTorch and JAX, in turn, on 2 ranks of one thread each."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from benchmarks.timing import RANKS, WORKLOADS, median_seconds, results
+from minitrain import nn
+from minitrain.comm.spawn import find_mpirun
+from minitrain.train.process import prepare_process
+from minitrain.train.recipes import RECIPES, recipe_settings
+
+STAGES, TORCH_MODES = ["ddp", "zero1", "zero2", "zero3"], ["DDP", "ZeRO", "FSDP2"]
+# The throughput to reach: ddp's over PyTorch DDP's, and zero3's over FSDP2's.
+TARGETS = {
+    "mlp": (1.5, 6.0),
+    "wide-mlp": (1.1, 1.8),
+    "xla-convnet": (0.8, 1.5),
+    "flax-cnn": (1.0, 1.3),
+    "mlx-resnet": (0.9, 1.5),
+}
+
+
+def sgemm_rate() -> float:
+    """FLOP/s of one core on large square matrices."""
+    a = np.random.default_rng(0).random((2048, 2048), np.float32)
+    return 2 * 2048**3 / median_seconds(lambda: a @ a, 5)
+
+
+def flops_a_step(workload: str) -> float:
+    """Of the matrix products alone: y, dW and dx for each weighted layer, less the first layer's dx."""
+    recipe, shape, batch_size, hidden, _ = WORKLOADS[workload]
+    model = RECIPES[recipe].model(shape, 10, recipe_settings(recipe, hidden=hidden))
+    model.initialize()
+    products: list[int] = []
+
+    def visit(layer: nn.Layer, x: Any) -> Any:
+        if isinstance(layer, nn.Sequential):
+            for inner in layer.layers.values():
+                x = visit(inner, x)
+            return x
+        if isinstance(layer, nn.Residual):
+            return visit(layer.branch, x)
+        y, _ = layer.forward(x, nn.Context(training=False))
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            products.append(2 * layer.weight.size * y.size // y.shape[-1])
+        return y
+
+    visit(model, np.zeros((1, *shape), np.float32))
+    return float(batch_size * (3 * sum(products) - products[0]))
+
+
+def measure(workload: str, rounds: int, framework_python: str) -> dict[str, list[dict[str, Any]]]:
+    """The programs take turns, so that a machine whose speed drifts treats them alike."""
+    commands = [
+        [
+            find_mpirun(),
+            "-n",
+            str(RANKS),
+            sys.executable,
+            "-m",
+            "benchmarks.time_minitrain",
+            workload,
+            *STAGES,
+        ],
+        [framework_python, "-m", "benchmarks.time_torch", workload, *TORCH_MODES],
+        [framework_python, "-m", "benchmarks.time_jax", workload],
+    ]
+    found = defaultdict(list)
+    for command in commands * rounds:
+        job = subprocess.run(
+            command, capture_output=True, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"}
+        )
+        if job.returncode:
+            raise SystemExit(f"{' '.join(command)} failed:\n{job.stderr}")
+        for result in results(job.stdout):
+            found[result["name"]].append(result)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--framework-python", default=sys.executable, help="one that has torch, jax and optax"
+    )
+    args = parser.parse_args()
+    prepare_process()
+    rate = sgemm_rate()
+    tables: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for workload in args.only:
+        print(f"timing {workload}", file=sys.stderr, flush=True)
+        found = measure(workload, args.rounds, args.framework_python)
+        seconds = {name: statistics.median(run["seconds"] for run in runs) for name, runs in found.items()}
+        busy = flops_a_step(workload) / (RANKS * rate)
+        ratios = {}
+        for (ours, theirs), target in zip(
+            [("ddp", "DDP"), ("zero3", "FSDP2")], TARGETS[workload], strict=True
+        ):
+            ratio = seconds[theirs] / seconds[ours]
+            ratios[f"{ours} over {theirs}"] = (
+                f"{ratio:.2f}× (target {target:g}{', MISSED' * (ratio < target)})"
+            )
+        ratios["zero1 over ZeRO"] = f"{seconds['ZeRO'] / seconds['zero1']:.2f}×"
+        ratios["ddp over JAX"] = f"{seconds['JAX'] / seconds['ddp']:.2f}×"
+        rows = {
+            "Median ms a step": {
+                name: f"{1e3 * time:.{2 if time < 0.01 else 1}f}" for name, time in seconds.items()
+            },
+            "Throughput ratios": ratios,
+            "Share of the sgemm rate": {name: f"{busy / time:.0%}" for name, time in seconds.items()},
+            "Peak MB a rank": {
+                name: f"{max(r['megabytes'] for r in runs):.0f}" for name, runs in found.items()
+            },
+        }
+        for title, row in rows.items():
+            tables[title].append({"workload": workload} | row)
+    versions = sorted({runs[0]["version"] for runs in found.values() if "version" in runs[0]})
+    print(f"sgemm: {rate / 1e9:.0f} GFLOP/s a core; numpy {np.__version__}, {', '.join(versions)}")
+    for title, table in tables.items():
+        print(f"\n{title}\n\n{tabulate(table, 'keys', tablefmt='github', disable_numparse=True)}")
+
+
+if __name__ == "__main__":
+    main()
