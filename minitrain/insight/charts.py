@@ -48,6 +48,7 @@ STYLE: Any = {
 }
 MOST_RANKS_DRAWN = 16
 _MOST_POINTS = 500
+_DASH = 5  # In line widths.
 
 
 def as_data_url(draw: Callable[[Axes], None], width: float, height: float) -> str:
@@ -65,20 +66,21 @@ def run_colour(index: int) -> str:
 
 
 def draw_curves(axes: Axes, runs: Sequence[RecordedRun], name: str) -> None:
-    """Training as lines and evaluations as dots. Later runs are thinner, so that equal curves all show."""
+    """Training as lines and evaluations as dots. Runs that coincide take turns along their common line."""
     values: list[float] = []
-    for index, run in enumerate(runs):
-        width = 1.0 + 3.0 * (len(runs) - 1 - index) / max(len(runs) - 1, 3)
-        training, test, colour = _thinned(run.training[name]), _thinned(run.test[name]), run_colour(index)
-        axes.plot(*training, color=colour, linewidth=width, marker="." if training.shape[1] == 1 else "")
-        axes.plot(*test, "o", color=colour, markersize=3 + 2.2 * width, mec="white", mew=0.6, zorder=3)
+    lines = [_thinned(run.training[name]) for run in runs]
+    for index, (run, training) in enumerate(zip(runs, lines, strict=True)):
+        alike = [other for other, line in enumerate(lines) if _coincide(line, training)]
+        later = len(alike) - 1 - alike.index(index)
+        dashes = (_DASH * later, (_DASH, _DASH * (len(alike) - 1))) if len(alike) > 1 else "solid"
+        test, colour = _thinned(run.test[name]), run_colour(index)
+        axes.plot(*training, color=colour, linestyle=dashes, marker="." if training.shape[1] == 1 else "")
+        axes.plot(*test, "o", color=colour, markersize=5 + 3 * min(later, 3), zorder=3)
         values += [value for value in (*training[1], *test[1]) if np.isfinite(value)]
     if not values:
         axes.text(0.5, 0.5, "no finite values", ha="center", transform=axes.transAxes)
-    elif name == "loss" and 0 < 100 * min(values) < max(values):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+    elif name == "loss":
+        _scale_loss_axis(axes, values, [line[1, 0] for line in lines if line.size and line[1, 0] > 0])
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.grid(axis="y", color="#e6e8eb")
@@ -100,7 +102,7 @@ def draw_memory(axes: Axes, step: TracedStep, most_bytes: float) -> None:
         return
     passes = [(name, (places[0] + places[-1] + 1) / 2) for name, places in phases if name != "update"]
     axes.set_xticks([middle for _, middle in passes], [name for name, _ in passes])
-    axes.tick_params(axis="x", length=0)
+    axes.tick_params(axis="x", length=0, pad=7)
 
 
 def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
@@ -120,6 +122,21 @@ def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
     axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
+
+
+def _scale_loss_axis(axes: Axes, losses: list[float], first_losses: list[float]) -> None:
+    """One run that diverges must not flatten the others."""
+    least, most = min(losses), min(max(losses), 10 * max(first_losses, default=np.inf))
+    if 0 < 100 * least < most:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    if most < max(losses):
+        axes.set_ylim(least - 0.2 * abs(least), most)
+
+
+def _coincide(line: Any, other: Any) -> bool:
+    return line.shape == other.shape and bool(np.allclose(line, other, rtol=1e-3, equal_nan=True))
 
 
 def _thinned(curve: Curve) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from minitrain.insight import charts
@@ -19,8 +20,8 @@ def write_picture(runs: Sequence[RecordedRun], path: Path) -> None:
     """The runs are finished and traced, and differ only in their stage."""
     steps = [run.traced for run in runs if run.traced]
     with matplotlib.rc_context(charts.STYLE | {"font.size": 10}):
-        figure = Figure((9, 5.9), layout="constrained")
-        upper, lower = figure.subfigures(2, height_ratios=(2.15, 1)).flat
+        figure = Figure((9.4, 5.9), layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06))
+        upper, lower = figure.subfigures(2, height_ratios=(2.15, 1), squeeze=False).flat
         memory_row, timeline_row = (part.subplots(1, len(runs), sharey=True) for part in (upper, lower))
         for run, step, memory, timeline in zip(runs, steps, memory_row, timeline_row, strict=True):
             assert run.costs

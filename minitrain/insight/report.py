@@ -34,7 +34,7 @@ def render(runs: Sequence[RecordedRun]) -> str:
             memory = partial(charts.draw_memory, step=step, most_bytes=most_bytes or step.most_bytes)
             timeline = partial(charts.draw_timeline, step=step, milliseconds=longest or step.duration)
             height = 0.55 + 0.22 * min(step.ranks, charts.MOST_RANKS_DRAWN)
-            entry["memory"] = charts.as_data_url(memory, 3.0, 2.8)
+            entry["memory"] = charts.as_data_url(memory, 3.0 if len(runs) > 2 else 4.2, 2.8)
             entry["wide_timeline"] = charts.as_data_url(timeline, 11.5, height)
             entry["narrow_timeline"] = charts.as_data_url(timeline, 4.0, height)
         entries.append(entry)
@@ -46,7 +46,7 @@ def render(runs: Sequence[RecordedRun]) -> str:
         version=__version__,
         entries=entries,
         curves={
-            name: charts.as_data_url(partial(charts.draw_curves, runs=runs, name=name), 4.6, 2.7)
+            name: charts.as_data_url(partial(charts.draw_curves, runs=runs, name=name), 4.2, 2.5)
             for name in ("loss", "accuracy")
         },
         all_equal=len(runs) > 1 and list(hashes.values()) == [len(runs)],
@@ -98,11 +98,11 @@ def _names(runs: Sequence[RecordedRun]) -> list[str]:
     return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in name) for name in names]
 
 
-def _settings(runs: Sequence[RecordedRun]) -> dict[str, list[str]]:
-    """Every entry of config.json, as text for each run."""
+def _settings(runs: Sequence[RecordedRun]) -> dict[str, list[str | None]]:
+    """Every entry of config.json, as text for each run that has it."""
 
     def text(value: object) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     names = dict.fromkeys(name for run in runs for name in run.config)
-    return {name: [text(run.config.get(name, "–")) for run in runs] for name in names}
+    return {name: [text(run.config[name]) if name in run.config else None for run in runs] for name in names}

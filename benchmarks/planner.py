@@ -1,0 +1,160 @@
+"""Set `minitrain plan` beside real runs: bytes for every recipe and, as root, step time on a slow link.
+
+The step time's inputs are measured apart from the runs it predicts: the link with bare MPI calls, and the
+compute rate in one process.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from benchmarks.timing import emit, median_seconds, results
+from benchmarks.two_hosts import two_hosts
+from minitrain.cli import main as command_line
+from minitrain.cli import train
+from minitrain.comm.launcher import start_mpi
+from minitrain.comm.spawn import run_ranks
+from minitrain.train.assembly import recipe_trainer
+from minitrain.train.recipes import RECIPES, recipe_settings
+from minitrain.train.run_folder import SUMMARY, read_json
+from minitrain.train.settings import CHOICES
+
+STAGES = CHOICES["stage"]
+BYTES_TOLERANCE, TIME_TOLERANCE = 0.02, 0.25
+EVERY_RECIPE = [f"--recipe {name} --batch-size 8" for name in RECIPES]
+
+# A step skipped for overflow would gather no parameters, so there is no loss scale.
+_ONE_STEP = ["--steps", "1", "--test-samples", "2", "--loss-scale", "0"]
+_WIDE, _BATCH, _RATE = (2048,) * 4, 256, "200mbit"
+_WORKER = ["-m", "benchmarks.planner", "--worker"]
+_FIND_ME = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
+
+
+def plan(flags: str) -> dict[str, dict[str, Any]]:
+    """What the command prints for one rank count, by stage."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command_line.main(["plan", "--json", *flags.split()])
+    return {row["stage"]: row for row in json.loads(printed.getvalue())}
+
+
+def byte_errors(cases: Sequence[str], ranks: int) -> dict[tuple[str, str], dict[str, float]]:
+    """By case and stage, the relative error of each planned figure, on the rank where it is largest."""
+    errors = {}
+    with tempfile.TemporaryDirectory() as folder:
+        _checked(run_ranks(ranks, [*_WORKER, "train", folder, json.dumps(cases)], timeout=900, env=_FIND_ME))
+        for number, case in enumerate(cases):
+            for stage, row in plan(f"{case} --data fake --ranks {ranks}").items():
+                summary = read_json(Path(folder, f"{number}-{stage}", SUMMARY))
+                pairs = {
+                    "state": (row["model_state_bytes"], summary["model_state_bytes"]),
+                    "traffic": (row["bytes_sent_per_step"], summary["bytes_sent_per_step"]),
+                    "peak": (row["memory_bytes"]["peak"], [rank["peak"] for rank in summary["memory_bytes"]]),
+                }
+                errors[case, stage] = {
+                    name: max(abs(planned / measured - 1) for measured in by_rank)
+                    for name, (planned, by_rank) in pairs.items()
+                }
+    return errors
+
+
+def check_bytes(rank_counts: Sequence[int]) -> bool:
+    rows = []
+    for ranks in rank_counts:
+        errors = byte_errors(EVERY_RECIPE, ranks).values()
+        rows.append(
+            [ranks, len(errors), *(max(e[name] for e in errors) for name in ("state", "traffic", "peak"))]
+        )
+    print("The planner's largest error, over five recipes and four stages")
+    print(tabulate(rows, ["ranks", "runs", "model state", "traffic", "peak with buffers"], floatfmt=".3%"))
+    return all(max(row[2:]) <= BYTES_TOLERANCE for row in rows)
+
+
+def check_step_time() -> bool:
+    (alone,) = _checked(run_ranks(1, [*_WORKER, "time", _BATCH // 2, "ddp"], timeout=300, env=_FIND_ME))
+    with two_hosts(rate=_RATE) as hosts:
+        (link,) = _checked(hosts.run([*_WORKER, "link"], env=_FIND_ME))
+        timed = _checked(hosts.run([*_WORKER, "time", _BATCH, *STAGES], env=_FIND_ME))
+    flags = (
+        f"--recipe mlp --hidden {','.join(map(str, _WIDE))} --batch-size {_BATCH} --ranks 2 "
+        f"--bandwidth {link['bandwidth'] / 1e6:.2f}MB/s --latency {link['latency'] * 1e6:.0f}us "
+        f"--samples-per-second {_BATCH // 2 / alone['seconds']:.0f}"
+    )
+    planned = {stage: row["step_seconds"] for stage, row in plan(flags).items()}
+    rows = [
+        [t["stage"], planned[t["stage"]], t["seconds"], planned[t["stage"]] / t["seconds"] - 1] for t in timed
+    ]
+    print(f"\nSeconds a step on a {_RATE} link, beside: minitrain plan {flags}")
+    print(tabulate(rows, ["stage", "planned", "measured", "error"], floatfmt=("", ".3f", ".3f", "+.1%")))
+    return len(rows) == len(STAGES) and all(abs(row[-1]) <= TIME_TOLERANCE for row in rows)
+
+
+def _checked(job: subprocess.CompletedProcess[str]) -> list[dict[str, Any]]:
+    if job.returncode:
+        raise RuntimeError(f"a job ended with status {job.returncode}:\n{job.stderr}")
+    return results(job.stdout)
+
+
+def _train_cases(folder: str, cases: str) -> None:
+    """Many runs in one job, since starting the ranks costs more than a step."""
+    for number, case in enumerate(json.loads(cases)):
+        for stage in STAGES:
+            flags = [*case.split(), *_ONE_STEP, "--data", "fake", "--out", f"{folder}/{number}-{stage}"]
+            if status := train.main(stage, flags):
+                sys.exit(status)
+
+
+def _time_steps(batch_size: str, *stages: str) -> None:
+    for stage in stages:
+        trainer = recipe_trainer(
+            recipe_settings(stage=stage, data="fake", hidden=_WIDE, batch_size=int(batch_size))
+        )
+        seconds = median_seconds(trainer.step, 3)
+        if trainer.comm.rank == 0:
+            emit(stage=stage, seconds=seconds)
+
+
+def _measure_link() -> None:
+    """Both ranks send at once, as in a collective."""
+    world = start_mpi().COMM_WORLD
+
+    def exchange_seconds(size: int, count: int) -> float:
+        mine, theirs, other = np.zeros(size, np.uint8), np.empty(size, np.uint8), 1 - world.rank
+        return median_seconds(lambda: world.Sendrecv(mine, other, recvbuf=theirs, source=other), count)
+
+    size = 10**7
+    latency, seconds = exchange_seconds(1, 200), exchange_seconds(size, 5)
+    if world.rank == 0:
+        emit(latency=latency, bandwidth=size / (seconds - latency))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("bytes", "time"))
+    parser.add_argument("--ranks", type=int, nargs="+", default=(2, 3, 4, 8), help="for the bytes")
+    parser.add_argument("--worker", nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        jobs: dict[str, Any] = {"train": _train_cases, "time": _time_steps, "link": _measure_link}
+        jobs[args.worker[0]](*args.worker[1:])
+        return 0
+    agrees = args.only == "time" or check_bytes(args.ranks)
+    if args.only is None and os.geteuid() != 0:
+        print("\nThe step time was not checked: the throttled link needs root.")
+    elif args.only != "bytes":
+        agrees &= check_step_time()
+    return 0 if agrees else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
