@@ -123,6 +123,8 @@ def _trial(mpirun: str | None, timeout: float) -> tuple[str, str]:
     answer = job.stdout.partition("probe: 1 1 " if mpirun is None else "probe: 2 3 ")[2]
     if job.returncode == 0 and answer:
         return answer.splitlines()[0], ""
+    if mpirun and "probe: 1 1 " in job.stdout:
+        return "", "it started separate one-rank jobs, so it does not belong to this library"
     lines = [line for line in (job.stderr or job.stdout).splitlines() if any(map(str.isalpha, line))]
     ours = [
         line.removeprefix("minitrain: error: ") for line in lines if line.startswith("minitrain: error: ")

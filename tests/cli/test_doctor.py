@@ -1,0 +1,78 @@
+"""`minitrain doctor`, on this installation and on broken ones. test_launcher.py has the wrong mpirun."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from minitrain.cli import doctor
+from minitrain.cli.main import main
+from minitrain.comm.spawn import find_mpirun
+
+
+@pytest.fixture(autouse=True)
+def _activated(monkeypatch):
+    """A bare environment, without what MPI has set in this process's."""
+    for name in list(os.environ):
+        if name.startswith(("PMI", "OMPI_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", f"{Path(find_mpirun()).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def examine(capsys, *flags):
+    status = main(["doctor", *flags])
+    return status, capsys.readouterr().out
+
+
+def test_a_sound_installation_passes_every_check(capsys):
+    status, text = examine(capsys)
+    assert status == 0, text
+    for subject in ("MPI library", "launcher", "2-rank job", "data"):
+        assert f"ok      {subject}" in text
+    assert "BLAS threads" in text
+    assert "minitrain data fetch NAME" in text
+    assert text.endswith("Ready to train.\n")
+
+
+def test_each_problem_comes_with_its_remedy(capsys, monkeypatch):
+    monkeypatch.setenv("MPI4PY_LIBMPI", "/nowhere/libmpi.so")
+    monkeypatch.setenv("MINITRAIN_DATA", "data")
+    monkeypatch.setitem(doctor._EXTRAS, "not_installed", ("nothing", "some-package"))
+    Path("data").mkdir()
+    Path("data/mnist.npz").write_text("<html>Not Found</html>")
+    status, text = examine(capsys)
+    assert status == 1
+    assert "PROBLEM MPI library   no MPI library could be loaded" in text
+    assert "-> unset MPI4PY_LIBMPI" in text
+    assert "mnist.npz" in text
+    assert "-> move it away, then: minitrain data fetch mnist" in text
+    assert "pip install some-package" in text
+    assert text.endswith("2 problems to mend.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "complaint"),
+    [
+        ('shift 2; "$@"; "$@"', "separate one-rank jobs"),  # With no variable to give them away.
+        ("echo no slots available >&2; exit 1", "no slots available"),
+        ("sleep 1000", "no answer in 15 s"),
+    ],
+)
+def test_a_bad_mpirun_on_path_is_found(capsys, monkeypatch, script, complaint):
+    impostor = Path("mpirun").absolute()
+    impostor.write_text(f"#!/bin/sh\n{script}\n")
+    impostor.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{impostor.parent}{os.pathsep}{os.environ['PATH']}")
+    status, text = examine(capsys, "--timeout", "15")
+    assert status == 1
+    (line,) = [line for line in text.splitlines() if line.startswith("PROBLEM")]
+    assert f"with {impostor}: " in line
+    assert complaint in line
+    assert f"start jobs with {find_mpirun()}" in text
+
+
+def test_it_refuses_to_run_under_mpirun(capsys, monkeypatch):
+    monkeypatch.setenv("PMI_RANK", "0")
+    assert main(["doctor"]) == 2
+    assert "without mpirun" in capsys.readouterr().err

@@ -1,0 +1,79 @@
+"""A launcher that does not match the library. `make test-openmpi` sets OTHER_MPIRUN, once each way round."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from minitrain.comm.spawn import find_mpirun, run_ranks
+from tests.jobs import PATIENCE, run_job
+
+TRAIN = ["-m", "minitrain.ddp", "--data", "fake", "--steps", "0"]
+
+
+@pytest.fixture
+def other_mpirun():
+    return os.environ.get("OTHER_MPIRUN") or pytest.skip("needs a second MPI; run make test-openmpi")
+
+
+def alone(**env):
+    command = [sys.executable, *TRAIN]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def test_the_other_implementations_mpirun_is_explained_once(other_mpirun):
+    job = run_job(3, TRAIN, mpirun=other_mpirun)
+    assert job.returncode == 2
+    assert job.stderr.count("the launcher does not match the MPI library") == 1
+    assert find_mpirun() in job.stderr
+    assert "Traceback" not in job.stderr
+    assert not Path("runs").exists()
+
+
+def test_a_library_program_is_stopped_too(other_mpirun):
+    job = run_job(
+        2, ["-c", "import minitrain; minitrain.Communicator(); print('alone')"], mpirun=other_mpirun
+    )
+    assert job.returncode != 0
+    assert "the launcher does not match the MPI library" in job.stderr
+    assert "alone" not in job.stdout
+
+
+def test_doctor_finds_the_other_mpirun_on_path(other_mpirun):
+    env = os.environ | {"PATH": f"{Path(other_mpirun).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = [sys.executable, "-m", "minitrain", "doctor"]
+    job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    assert job.returncode == 1
+    assert f"with {other_mpirun}: the launcher does not match the MPI library" in job.stdout
+    assert f"start jobs with {find_mpirun()}" in job.stdout
+
+
+def test_a_scheduler_that_starts_separate_jobs_is_noticed():
+    job = alone(SLURM_STEP_NUM_TASKS="4")
+    assert job.returncode == 2
+    assert "4 separate one-rank jobs" in job.stderr
+
+
+def test_a_missing_library_is_explained():
+    job = alone(MPI4PY_LIBMPI="/nowhere/libmpi.so")
+    assert job.returncode == 2
+    assert "no MPI library could be loaded" in job.stderr
+    assert "Traceback" not in job.stderr
+
+
+@pytest.mark.slow
+def test_a_job_that_overruns_is_removed():
+    program = "import os, time; os.mkdir(str(os.getpid())); time.sleep(1000)"
+    with pytest.raises(subprocess.TimeoutExpired):
+        run_ranks(2, ["-c", program], timeout=8)
+    pids = [int(path.name) for path in Path().iterdir()]
+    assert len(pids) == 2
+    time.sleep(1)
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
