@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.checks import expect_close, random, seed
+from harness.checks import expect, expect_close, random, seed
 from minitrain import nn
 from minitrain.optim import SGD
 from minitrain.train.settings import Settings
@@ -22,11 +22,11 @@ def make_data(count=EXAMPLES):
     return rng.normal(size=(count, 6)), rng.integers(5, size=count)
 
 
-def make_trainer(comm, stage, **settings):
+def make_trainer(comm, stage, test=(), **settings):
     """Each Linear is a unit of its own."""
     fixed = {"optimizer": "sgd", "lr": LR, "momentum": MOMENTUM, "precision": "fp64", "bucket_size": 0}
     settings = Settings(stage=stage, batch_size=BATCH, shuffle=False, seed=abs(seed()), **fixed, **settings)
-    return Trainer(make_model(), make_data(), settings=settings, comm=comm)
+    return Trainer(make_model(), make_data(), test, settings, comm=comm)
 
 
 def plain_model():
@@ -35,7 +35,7 @@ def plain_model():
     return model
 
 
-def plain_training():
+def plain_training(clip_norm=None):
     """(each step's loss, the final weights)."""
     model, (inputs, labels), rule, history = plain_model(), make_data(), SGD(MOMENTUM), []
     parameters = model.named_parameters()
@@ -45,17 +45,30 @@ def plain_training():
         losses, dlogits = nn.cross_entropy(logits, labels[start : start + BATCH])
         model.backward(dlogits / len(losses), cache)
         history.append(losses.mean())
+        norm = np.linalg.norm(np.concatenate([parameter.grad.ravel() for parameter in parameters.values()]))
+        clip = min(1, clip_norm / norm) if clip_norm else 1
         for name, parameter in parameters.items():
-            rule.update(parameter.data, parameter.grad, states[name], lr=LR, count=count, decay=True)
+            rule.update(parameter.data, clip * parameter.grad, states[name], lr=LR, count=count, decay=True)
             parameter.grad.fill(0)
     return history, {name: parameter.data for name, parameter in parameters.items()}
 
 
 def check_training(comm, stage, likely, **settings):
     trainer = make_trainer(comm, stage, **settings)
-    history, weights = plain_training()
+    history, weights = plain_training(settings.get("clip_norm"))
     for step, loss in enumerate(history, 1):
         expect_close(f"The loss of step {step}", trainer.step()["loss"], loss, likely)
     for name, values in trainer.weights().items():
         expect_close(f"{name} after {STEPS} steps", values, weights[name], likely)
     return trainer
+
+
+def check_same_bits_as_one_rank(comm, stage):
+    likely = "micro-batches were added on their own rank first, so the order of the sum depends on N."
+    together, alone = (
+        check_training(group, stage, likely, exact=True, micro_batch_size=2).weights_sha256()
+        for group in (comm, comm.split(comm.rank))
+    )
+    expect(
+        together == alone, f"The weights' hash is {together[:12]}, but one rank gets {alone[:12]}.", likely
+    )

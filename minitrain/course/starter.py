@@ -60,10 +60,8 @@ def _package(assignment: Assignment, users: Sources, solved: bool, carried: Sour
         for path in _PACKAGE.rglob("*.py")
         if not (name := path.relative_to(_PACKAGE.parent).as_posix()).startswith(_NEVER)
     }
-    roots = [*assignment.graded_files, *assignment.include]
-    if unknown := [
-        name for name in (*roots, *assignment.lend, *assignment.withhold) if name not in originals
-    ]:
+    roots = [*assignment.graded_files, *assignment.include, *assignment.withhold]
+    if unknown := [name for name in (*roots, *assignment.lend) if name not in originals]:
         raise UsageError(f"the manifest of {assignment.id} names {unknown[0]}, which does not exist")
     originals |= {name: _WITHHELD.format(path=name) for name in assignment.withhold} | users | carried
     if any("on_ranks" in text for text in users.values()):  # The harness will start mpirun.

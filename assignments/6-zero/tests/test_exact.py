@@ -1,0 +1,25 @@
+import numpy as np
+
+from harness.checks import expect_close, on_ranks, random
+from minitrain.parallel.norm import sum_of_squares
+from minitrain.parallel.zero1 import Zero1
+from stages import Bench, check_steps
+from training import check_same_bits_as_one_rank
+
+
+@on_ranks(2, 3, 4)
+def test_an_exact_zero1_has_the_right_values_and_the_bits_of_one_rank(comm):
+    check_steps(Bench(comm, Zero1, exact=True), busy=[comm.size, comm.size, 1])
+    check_same_bits_as_one_rank(comm, "zero1")
+
+
+@on_ranks(2, 3, 4)
+def test_the_sum_of_squares_does_not_depend_on_the_cuts(comm):
+    alone = comm.split(comm.rank)
+    for trial in range(12):
+        values = random("values", trial).normal(size=500) * 10.0 ** (3 * trial - 18)
+        mine = np.array_split(np.array_split(values, comm.size)[comm.rank], 3)
+        whole, cut = sum_of_squares([values].__iter__, alone), sum_of_squares(mine.__iter__, comm)
+        expect_close("sum_of_squares", whole, values @ values, "the scale must follow the largest magnitude.")
+        likely = "a floating-point sum depends on its grouping, even in float64."
+        expect_close("sum_of_squares of the same values, cut up,", cut, whole, likely, tolerance=0)

@@ -1,0 +1,36 @@
+import math
+
+import numpy as np
+
+from harness.checks import expect, expect_close, on_ranks, random
+from minitrain.parallel.norm import largest_magnitude, sum_of_squares
+
+
+def pieces_of(rank):
+    """Rank 1 has none, as when its shard is all padding. The largest magnitude is a negative value's."""
+    rng = random("pieces", rank)
+    return [] if rank == 1 else [rng.normal(size=5), rng.normal(size=2 + rank) - 9]
+
+
+@on_ranks(2, 3, 4)
+def test_every_rank_gets_the_global_values(comm):
+    mine = pieces_of(comm.rank)
+    everything = np.concatenate([piece for rank in range(comm.size) for piece in pieces_of(rank)])
+    likely = "it is the maximum of |v|, over all pieces and then, with op='max', over all ranks."
+    expect_close("largest_magnitude", largest_magnitude(iter(mine), comm), -everything.min(), likely)
+    want = everything @ everything
+    suspects = {
+        "this is the rank's own sum.": sum(piece @ piece for piece in mine),
+        "this is the norm. The caller takes the root.": math.sqrt(want),
+    }
+    likely = "squares add over ranks, and norms do not. `pieces` is a function: call it for each pass."
+    expect_close("sum_of_squares", sum_of_squares(lambda: iter(mine), comm), want, likely, suspects=suspects)
+
+
+@on_ranks(3)
+def test_one_ranks_overflow_is_infinite_on_all(comm):
+    for bad in (math.inf, math.nan):
+        mine = [np.array([1.0, bad if comm.rank == 2 else 2.0]), np.ones(2)]
+        results = largest_magnitude(iter(mine), comm), sum_of_squares(mine.__iter__, comm)
+        problem = f"With a {bad} on rank 2, the two functions give {results}, but both should give inf."
+        expect(results == (math.inf, math.inf), problem, "max() can drop a NaN. Turn it into inf first.")
