@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,16 @@ from minitrain.errors import import_extra
 from minitrain.meter.formulas import Workload, bytes_sent_per_step, model_state_bytes
 from minitrain.train.settings import Settings
 
-_LABELS = {"parameters": "parameters", "gradients": "gradients", "optimizer": "optimiser state"}
+_ROWS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimiser state",
+    "model_state_bytes": "model state",
+    "transient": "transient buffers",
+    "peak": "peak of both",
+    "peak_rss_bytes": "peak of the process",
+    "bytes_sent_per_step": "sent a step",
+}
 
 
 class Display:
@@ -103,25 +111,25 @@ def _cost_table(summary: dict[str, Any], work: Workload) -> str:
     """The most that any rank measured, beside this stage's formula and beside plain DDP's."""
     from tabulate import tabulate
 
-    def measured(kind: str) -> float:
-        return float(max(memory[kind] for memory in summary["memory_bytes"]))
-
-    def formulas(cost: Callable[[str, Workload], float]) -> list[float]:
-        return [cost(summary["stage"], work), cost("ddp", replace(work, exact=False))]
-
-    ours, ddp = (
-        model_state_bytes(summary["stage"], work),
-        model_state_bytes("ddp", replace(work, exact=False)),
-    )
-    rows: dict[str, list[float]] = {label: [measured(k), ours[k], ddp[k]] for k, label in _LABELS.items()}
-    rows |= {
-        "model state": [max(summary["model_state_bytes"]), sum(ours.values()), sum(ddp.values())],
-        "transient buffers": [measured("transient")],
-        "peak of both": [measured("peak")],
-        "peak of the process": [max(summary["peak_rss_bytes"])],
-        "sent a step": [max(summary["bytes_sent_per_step"]), *formulas(bytes_sent_per_step)],
+    by_rank = summary["memory_bytes"]
+    columns = {
+        "measured": {kind: max(memory[kind] for memory in by_rank) for kind in by_rank[0]}
+        | {key: max(summary[key]) for key in ("model_state_bytes", "peak_rss_bytes", "bytes_sent_per_step")},
+        "ddp formula": _formulas("ddp", replace(work, exact=False)),
     }
-    cells = [[label, *(size / 1e6 for size in sizes)] for label, sizes in rows.items()]
-    return tabulate(
-        cells, ["MB a rank", "measured", f"{summary['stage']} formula", "ddp formula"], floatfmt=",.3f"
-    )
+    own = f"{summary['stage']} formula"
+    columns[own] = _formulas(summary["stage"], work)
+    titles = list(dict.fromkeys(["measured", own, "ddp formula"]))
+    rows = [
+        [label, *(columns[title][key] / 1e6 if key in columns[title] else None for title in titles)]
+        for key, label in _ROWS.items()
+    ]
+    return tabulate(rows, ["MB a rank", *titles], floatfmt=",.3f")
+
+
+def _formulas(stage: str, work: Workload) -> dict[str, float]:
+    state = model_state_bytes(stage, work)
+    return state | {
+        "model_state_bytes": sum(state.values()),
+        "bytes_sent_per_step": bytes_sent_per_step(stage, work),
+    }
