@@ -54,7 +54,8 @@ class Job:
         deadline = time.monotonic() + PATIENCE
         while not (result := condition()):
             if self.launcher.poll() is not None:
-                assert (result := condition()), f"the job ended too soon: {self.finish().stderr}"
+                result = condition()  # It may have come true just before the end.
+                assert result, f"the job ended too soon: {self.finish().stderr}"
                 break
             assert time.monotonic() < deadline, "the job never got there"
             time.sleep(0.003)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import shlex
 import shutil
 import subprocess
 import zlib
@@ -151,7 +152,7 @@ def test_a_full_disk_gives_one_message_and_the_run_goes_on_once_there_is_room(sm
     def train(*flags):
         return run_job(2, ["-m", "minitrain.zero3", *flags])
 
-    flags = "--data fake --hidden 8 --test-samples 50 --exact --micro-batch-size 30".split()
+    flags = shlex.split("--data fake --hidden 8 --test-samples 50 --exact --micro-batch-size 30")
     assert train(*flags, "--out", "unbroken").returncode == 0
     assert train(*flags, "--out", "disk/run", "--steps", 20).returncode == 0
     before = contents("disk/run")["checkpoint.h5"]

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,11 @@ import pytest
 from tests.jobs import Job, outcome, run_job, steps_logged
 
 STEPS, STAGES = 24, ["ddp", "zero1", "zero2", "zero3"]
-FLAGS = (
+FLAGS = shlex.split(
     "--recipe xla-convnet --data fake --train-samples 90 --test-samples 30 --epochs 3 --batch-size 12 "
     "--exact --micro-batch-size 4 --precision fp16 --loss-scale 262144 --ema 0.9 --dropout 0.2 "
     "--schedule cosine --bucket-size 0 --checkpoint-every 1 --out"
-).split()
+)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """A resumed run is the unbroken run, and a refused one changes nothing."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -247,7 +248,7 @@ def test_overwriting_keeps_what_is_not_the_runs(own_data):
 
 
 def test_a_second_job_on_the_folder_is_refused(capsys):
-    flags = "-m minitrain.ddp --data fake --hidden 4 --epochs 9999 --out run".split()
+    flags = shlex.split("-m minitrain.ddp --data fake --hidden 4 --epochs 9999 --out run")
     with Job(2, flags) as first:
         first.wait_until(lambda: steps_logged("run"))
         first.rank(0).suspend()  # So that the folder holds still.
@@ -263,7 +264,7 @@ def test_a_second_job_on_the_folder_is_refused(capsys):
 def test_a_damaged_checkpoint_is_refused_once_under_mpirun(own_data):
     Path("run/checkpoint.h5").write_bytes(Path("run/checkpoint.h5").read_bytes()[:-1])
     before = contents("run")
-    job = run_job(3, "-m minitrain.zero1 --resume run".split())
+    job = run_job(3, shlex.split("-m minitrain.zero1 --resume run"))
     assert job.returncode == 2
     assert job.stderr.count("checkpoint.h5 is damaged") == 1
     assert "Traceback" not in job.stderr

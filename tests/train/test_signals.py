@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.fixtures import tiny
 from tests.jobs import PATIENCE, Job, outcome, run_program, steps_logged
 
 slow = pytest.mark.slow
-FLAGS = "--data fake --hidden 8 --test-samples 50 --exact --micro-batch-size 15 --dropout 0.1".split()
+FLAGS = shlex.split("--data fake --hidden 8 --test-samples 50 --exact --micro-batch-size 15 --dropout 0.1")
 ENDLESS = ["-m", "minitrain.zero3", *FLAGS, "--epochs", "9999", "--out", "run"]
 
 
