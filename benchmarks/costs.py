@@ -35,7 +35,7 @@ def guards() -> str:
     bare.comm.guard.agree = lambda call: None  # type: ignore[method-assign]
     bare.comm._link.wait = lambda requests: type(requests[0]).Waitall(requests)
     ms = in_turn({"on": guarded.step, "off": bare.step}, rounds=15, count=50)
-    return f"guards: {ms['on']:.3f} ms a step with, {ms['off']:.3f} without: {ms['on'] / ms['off'] - 1:+.1%}"
+    return f"guards on {bare.comm.size} ranks: {ms['on']:.3f} ms a step with, {ms['off']:.3f} without: {ms['on'] / ms['off'] - 1:+.1%}"
 
 
 def scaling() -> str:
@@ -129,6 +129,7 @@ ON_RANKS = {function.__name__: function for function in (guards, scaling, long_r
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*ON_RANKS, "start_up"], default=[*ON_RANKS, "start_up"])
+    parser.add_argument("--ranks", type=int, default=RANKS)
     parser.add_argument("--rate", default="1gbit", help="of the link on which --overlap is measured")
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -142,7 +143,7 @@ def main() -> None:
             print(start_up())
             continue
         if name != "overlapping":
-            job = run_ranks(RANKS, arguments)
+            job = run_ranks(args.ranks, arguments)
         elif os.geteuid() == 0:
             with two_hosts(rate=args.rate) as hosts:
                 job = hosts.run(arguments, timeout=600)

@@ -38,7 +38,10 @@ class Position:
 
 
 class Trainer:
-    """Every rank builds the same Trainer and calls the same methods; see docs/api.md for the arguments."""
+    """Every rank builds the same Trainer and calls the same methods; see docs/api.md for the arguments.
+
+    Attributes with an underscore are no part of the public API, but the modules beside this one use them.
+    """
 
     def __init__(
         self,
