@@ -17,14 +17,13 @@ from minitrain.errors import RunError, UsageError
 
 _GRACE_SECONDS = 4.0  # For ranks that all fail, but not at the same moment.
 _ASK_SECONDS = 0.5
-_LEAST_PATIENCE = 10.0
 
 
 class Ending:
     def __init__(self, watchdog: Watchdog, own_world: Any, patience: float) -> None:
         self.noted: tuple[int, str] | None = None  # The status and the way of an exit that is under way.
         self.gave_up: str | None = None  # Set once a wait has failed, even if the program caught that.
-        self.patience = patience
+        self.patience = patience  # With a rank that does not answer at all, in seconds.
         self._watchdog = watchdog
         self._comm = own_world
         self._pid = os.getpid()
@@ -110,7 +109,7 @@ class Ending:
                     return self._cause("while other ranks were still running")
             silences = {rank: 0 if rank in answers else count + 1 for rank, count in silences.items()}
             for rank, count in silences.items():
-                if count * _ASK_SECONDS > max(self.patience, _LEAST_PATIENCE):
+                if count * _ASK_SECONDS > self.patience:
                     return self._cause(f"while rank {rank} has not answered for {count * _ASK_SECONDS:g} s")
             watchdog.ask()
             suspects, asked, rounds = waiting, time.monotonic(), rounds + 1

@@ -13,7 +13,7 @@ from mpi4py import MPI
 from minitrain.comm import frames, stalls
 from minitrain.comm.ending import Ending
 from minitrain.comm.errors import CollectiveMismatch, CollectiveTimeout
-from minitrain.comm.starting import watching_start
+from minitrain.comm.starting import LEAST_TIMEOUT, watching_start
 from minitrain.comm.watchdog import Status, Watchdog
 
 _SPIN_SECONDS = 0.02
@@ -31,6 +31,7 @@ class Job:
 
     def duplicate(self, mpi_comm: Any, timeout: float) -> Any:
         """A private copy of `mpi_comm`. MPI's Dup has no deadline, so first see that every rank has come."""
+        timeout = max(timeout, LEAST_TIMEOUT)
         if not self._joined:
             with watching_start(timeout):
                 self._join(timeout)

@@ -10,6 +10,7 @@ from typing import Any
 
 from minitrain.comm.errors import last_words
 
+LEAST_TIMEOUT = 10.0  # While starting, ranks may be seconds apart just from importing.
 _LOOK_SECONDS = 0.5
 
 
@@ -47,7 +48,7 @@ def watching_start(timeout: float) -> Iterator[None]:
 
 
 def _watch(started: threading.Event, timeout: float) -> None:
-    waited, deadline = 0.0, max(timeout, 10.0)  # Ranks may take some seconds to import what they need.
+    waited, deadline = 0.0, max(timeout, LEAST_TIMEOUT)
     while not started.wait(_LOOK_SECONDS):
         waited += _LOOK_SECONDS
         if _a_rank_is_gone():

@@ -1,6 +1,7 @@
 """Calls that differ, and ranks that never arrive, give an error that says who did what, and where."""
 
 import inspect
+import re
 import time
 from pathlib import Path
 
@@ -134,11 +135,12 @@ def two_ways(ranks, odd_call, usual_call="world.all_reduce(x)", odd=1, timeout=3
     ],
 )
 def test_an_uncaught_mismatch_or_deadlock_is_printed_once(ranks, odd_call, usual_call, listed):
-    lines = [line for line in two_ways(ranks, odd_call, usual_call).splitlines() if line.startswith("  rank")]
-    assert len(lines) == ranks
-    assert f"rank 1: {listed}" in lines[1]
-    for rank, line in enumerate(lines):
-        assert line_of(TWO_WAYS, "# odd" if rank == 1 else "# usual") in line
+    message = two_ways(ranks, odd_call, usual_call)
+    calls = dict(re.findall(r"^  rank (\d+): (.*)$", message, re.MULTILINE))
+    assert len(calls) >= (2 if "wait for each other" in message else ranks)  # A bystander may be late.
+    assert calls["1"].startswith(listed)
+    for rank, call in calls.items():
+        assert line_of(TWO_WAYS, "# odd" if rank == "1" else "# usual") in call
 
 
 def test_a_late_rank_is_named_with_its_stack():
