@@ -3,6 +3,8 @@
 An archive is never unpacked to disk. Only the graded files are read, into memory and under a size limit.
 """
 
+import bz2
+import gzip
 import lzma
 import os
 import stat
@@ -12,14 +14,24 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from .manifest import Assignment, CourseError
 
 FILE_BYTES = 1_000_000
-ARCHIVE_BYTES = 500_000_000  # Unpacked. Generous, since students do pack their virtual environments.
+ARCHIVE_BYTES = 300_000_000  # Unpacked. Generous, since students do pack their virtual environments.
 _MEMBERS = 50_000
-_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+_DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+)
 
 Member = tuple[PurePosixPath, Callable[[], IO[bytes] | None]]
 
@@ -43,6 +55,8 @@ def read_submission(path: Path, wanted: Sequence[str]) -> dict[str, bytes]:
                         copies = found.setdefault(name, [])
                         copies.append((distance, member, stream.read(FILE_BYTES + 1)))
                     copies[:] = sorted(copies)[:2]
+    except CourseError:
+        raise
     except _DAMAGE as error:
         raise CourseError(f"{path.name} is no readable folder, zip, tar or .py file ({error})") from error
     if not found:
@@ -89,24 +103,36 @@ def _members(path: Path) -> Iterator[Member]:
             if member.is_absolute() or ".." in member.parts:
                 raise CourseError(f"{path.name}: its member {name!r} points outside the archive")
             if total > ARCHIVE_BYTES or count > _MEMBERS:
-                limit = f"{ARCHIVE_BYTES // 10**6} MB or {_MEMBERS:,} files"
-                raise CourseError(f"{path.name} unpacks to more than {limit}; use `make handin`")
+                raise _too_large(path)
             if open_member:
                 yield member, open_member
 
 
 def _archive_members(path: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None] | None]]:
     with _open(path) as file:
-        is_zip = file.read(2) == b"PK"  # zipfile.is_zipfile would also accept a tar file that holds a zip.
-    if is_zip:
+        magic = file.read(2)
+    if magic == b"PK":
         with zipfile.ZipFile(path) as archive:
             for item in archive.infolist():
+                if item.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise zipfile.BadZipFile("unusual compression")  # zipfile cannot bound its output.
                 regular = not item.is_dir() and not stat.S_ISLNK(item.external_attr >> 16)
                 yield item.filename, item.file_size, partial(archive.open, item) if regular else None
-    else:
-        with tarfile.open(path, "r|*") as tar:
+        return
+    with _UNPACKERS.get(magic, _open)(path) as stream:
+        # Read it all first: tarfile trusts the sizes in headers, and stops short of the checksum.
+        while stream.read(1 << 20):
+            if stream.tell() > ARCHIVE_BYTES:
+                raise _too_large(path)
+        stream.seek(0)
+        with tarfile.open(fileobj=stream, mode="r:") as tar:
             for entry in tar:
                 yield entry.name, entry.size, partial(tar.extractfile, entry) if entry.isfile() else None
+
+
+def _too_large(path: Path) -> CourseError:
+    limit = f"{ARCHIVE_BYTES // 10**6} MB or {_MEMBERS:,} files"
+    return CourseError(f"{path.name} unpacks to more than {limit}; use `make handin`")
 
 
 def _open(path: Path) -> IO[bytes]:
