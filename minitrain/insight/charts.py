@@ -79,6 +79,7 @@ def draw_curves(axes: Axes, runs: Sequence[RecordedRun], name: str) -> None:
         values += [value for value in (*training[1], *test[1]) if np.isfinite(value)]
     if not values:
         axes.text(0.5, 0.5, "no finite values", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
     elif name == "loss":
         _scale_loss_axis(axes, values, [line[1, 0] for line in lines if line.size and line[1, 0] > 0])
     axes.set_xlabel("step")
