@@ -1,0 +1,118 @@
+"""`minitrain oracle`: train a recipe here and in a real framework, and compare the two."""
+
+import argparse
+import importlib.util
+import itertools
+import signal
+import sys
+from pathlib import Path
+
+from tabulate import tabulate
+
+from minitrain.errors import UsageError
+from minitrain.insight.compare_plot import require_plottable, save_plot
+from minitrain.insight.curves import read_curve
+from minitrain.oracles.cases import FRAMEWORKS, PRECISIONS, Case
+from minitrain.oracles.check import OUR_FOLDER, Check
+from minitrain.oracles.verdict import KINDS, Difference, bound_for
+from minitrain.train.recipes import RECIPES
+from minitrain.train.run_folder import new_folder
+from minitrain.train.settings import CHOICES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("framework", choices=list(FRAMEWORKS), help="xla is torch-xla; torch is plain PyTorch with DDP")
+    add("--recipe", choices=list(RECIPES), help="default: the framework's own; mlp is in all of them")
+    add("--stage", choices=CHOICES["stage"], default="zero3", help="minitrain's (default: zero3)")
+    add("--ranks", type=int, default=2, metavar="N", help="minitrain's; the reference has 2 (default: 2)")
+    add("--steps", type=int, metavar="S", help="default: 50, but 10 for a ResNet or below fp64")
+    add(
+        "--precision", choices=PRECISIONS, default="fp64", help="only fp64, the default, is judged throughout"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--recorded", action="store_true", help="use a recorded run; needs no framework")
+    source.add_argument("--python", metavar="PATH", help="the interpreter that has the framework")
+    add("--out", type=Path, metavar="DIR", help="for both run folders (default: a new folder under runs/)")
+    add("--overwrite", action="store_true", help="replace the runs in --out")
+    add("--plot", type=Path, metavar="FILE", help="default: curves.png in --out")
+
+
+def run(args: argparse.Namespace) -> int:
+    usual = "haiku-resnet" if (args.framework, args.precision) == ("jax", "fp16") else None
+    case = Case(
+        args.framework, args.recipe or usual or next(iter(FRAMEWORKS[args.framework].scripts)), args.precision
+    )
+    options = {name: getattr(args, name) for name in ("stage", "ranks", "steps", "python", "recorded")}
+    check = Check(case, **options)
+    if args.plot:
+        require_plottable(args.plot)
+    out = _claim(args.out, args.overwrite) if args.out else new_folder(f"oracle-{case}")
+    print(f"Training {case.recipe} for {check.steps} steps in {case.precision}...", file=sys.stderr)
+    # An exception, unlike the default death, ends the ranks and the replicas on its way out.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        outcome = check.run(out)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    ours = f"{args.stage} on {args.ranks} rank{'s' * (args.ranks > 1)}"
+    theirs = f"{'a recording of ' * args.recorded}{outcome.versions}"
+    print(f"{case.recipe}, {case.precision}, {check.steps} steps: {ours} against {theirs}\n")
+    print(_table(outcome.differences), end="\n\n")
+    print(f"Run folders: {out / OUR_FOLDER} {out / case.framework}")
+    if args.plot or importlib.util.find_spec("matplotlib"):
+        curves = [read_curve(out / name).named(name) for name in (case.framework, OUR_FOLDER)]
+        plot = args.plot or out / "curves.png"
+        bound = bound_for(case, "loss", check.steps)
+        save_plot(plot, curves, bound, title=f"{case.recipe} in {case.precision}, {ours}")
+        print(f"Plot: {plot}")
+    else:
+        print("There is no plot, since that needs matplotlib: pip install matplotlib")
+
+    fault = outcome.first_fault
+    if fault is None:
+        print(f"PASS: minitrain agrees with {case.framework}")
+        return 0
+    what = f"{KINDS[fault.kind]}: {fault.name}" if fault.name else KINDS[fault.kind]
+    print(f"FAIL: first at step {fault.step}, {what}, by {fault.error:.1e} (bound: {fault.bound:g})")
+    if fault.kind == "inputs":
+        print("The recording started from something else. Check live, or run `make record-oracles`.")
+    elif (case.precision, fault.kind) == ("fp32", "gradients"):
+        print("One ReLU input within rounding of zero can do this in fp32. The fp64 check will tell.")
+    return 1
+
+
+def _claim(out: Path, overwrite: bool) -> Path:
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file, so it cannot hold the run folders")
+    out.mkdir(parents=True, exist_ok=True)
+    if any(out.iterdir()) and not overwrite:
+        raise UsageError(f"{out} is not empty; choose another --out, or give --overwrite")
+    return out
+
+
+def _table(differences: list[Difference]) -> str:
+    """The worst of each kind: at each watched step for tensors, and over all steps for numbers."""
+    rows = []
+    for kind, title in KINDS.items():
+        of_kind = [difference for difference in differences if difference.kind == kind]
+        for _, grouped in itertools.groupby(of_kind, key=lambda d: (d.name and d.step, d.bound)):
+            group = list(grouped)
+            worst = max(group, key=lambda difference: difference.error)
+            steps = (
+                f"{worst.step}" if group[0].step == group[-1].step else f"{group[0].step}-{group[-1].step}"
+            )
+            where = (worst.name or f"step {worst.step}") if len(group) > 1 and worst.error else ""
+            judged = ("", "not judged") if worst.bound is None else (f"{worst.bound:g}", "ok")
+            rows.append(
+                (
+                    title,
+                    steps,
+                    f"{worst.error:.1e}",
+                    where,
+                    judged[0],
+                    "FAIL" if worst.too_large else judged[1],
+                )
+            )
+    return tabulate(rows, ("what", "step", "relative error", "worst", "bound", ""), disable_numparse=True)

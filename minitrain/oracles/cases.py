@@ -1,0 +1,87 @@
+"""Which recipes are checked against which framework, and with what settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.oracles.references.exchange import FIRST_LOSS_SCALE, LR_DECAY_EVERY, REPLICAS
+from minitrain.train.recipes import RECIPES, recipe_settings
+from minitrain.train.settings import Settings
+
+
+@dataclass(frozen=True)
+class Framework:
+    scripts: dict[str, str]  # From a recipe to its module in references/. The first recipe is the default.
+    modules: tuple[str, ...]  # What its interpreter must be able to import.
+    processes: int  # JAX holds both replicas in one.
+
+
+FRAMEWORKS = {
+    "jax": Framework(
+        {"flax-cnn": "in_flax", "haiku-resnet": "in_haiku", "mlp": "in_flax"},
+        ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm"),
+        1,
+    ),
+    "mlx": Framework({"mlx-resnet": "in_mlx", "mlp": "in_mlx"}, ("mlx",), REPLICAS),
+    "xla": Framework({"xla-convnet": "in_torch", "mlp": "in_torch"}, ("torch", "torch_xla"), REPLICAS),
+    "torch": Framework({"xla-convnet": "in_torch", "mlp": "in_torch"}, ("torch", "numpy"), REPLICAS),
+}
+PRECISIONS = ("fp64", "fp32", "fp16")
+_SAMPLE_SIZE, _RESNET_BATCH, _MOST_STEPS = 10_000, 8, 2_000
+
+
+@dataclass(frozen=True)
+class Case:
+    framework: str
+    recipe: str
+    precision: str = "fp64"
+
+    def __post_init__(self) -> None:
+        recipes = FRAMEWORKS[self.framework].scripts
+        if self.recipe not in recipes:
+            raise UsageError(f"the {self.framework} oracle has {', '.join(recipes)}, not {self.recipe}")
+        if self.precision == "fp16" and self.recipe != "haiku-resnet":
+            raise UsageError("fp16 has one reference: minitrain oracle jax --recipe haiku-resnet")
+
+    def __str__(self) -> str:
+        return f"{self.framework}-{self.recipe}-{self.precision}"
+
+    @property
+    def is_resnet(self) -> bool:
+        return "arch" in RECIPES[self.recipe].defaults
+
+    @property
+    def usual_steps(self) -> int:
+        return 50 if self.precision == "fp64" and not self.is_resnet else 10
+
+    def settings(self, stage: str, steps: int) -> Settings:
+        """The recipe on the bundled sample. A shorter run is the start of the usual one."""
+        if not 1 <= steps <= _MOST_STEPS:  # All batches are handed over at once.
+            raise UsageError(f"--steps must be from 1 to {_MOST_STEPS:,}, not {steps}")
+        batch = _RESNET_BATCH if self.is_resnet else RECIPES[self.recipe].defaults["batch_size"]
+        steps_per_epoch = min(max(steps, self.usual_steps), _SAMPLE_SIZE // batch)
+        changes: dict[str, Any] = {
+            "data": "mnist-sample",
+            "train_samples": steps_per_epoch * batch,
+            "test_samples": 16 if self.is_resnet else 100,
+            "epochs": -(-steps // steps_per_epoch),
+            "batch_size": batch,
+            # BatchNorm then sees what one replica sees, however many ranks there are.
+            "micro_batch_size": batch // REPLICAS,
+            "lr_decay_every": LR_DECAY_EVERY,
+            "loss_scale": FIRST_LOSS_SCALE if self.precision == "fp16" else None,
+        }
+        if self.recipe == "haiku-resnet":
+            # At the full rate so small a batch diverges, and rounding then grows a hundredfold a step.
+            defaults = RECIPES[self.recipe].defaults
+            changes["lr"] = defaults["lr"] * batch / defaults["batch_size"]
+        return recipe_settings(self.recipe, stage=stage, steps=steps, precision=self.precision, **changes)
+
+
+CASES = [
+    Case(name, recipe, precision)
+    for precision in PRECISIONS
+    for name, framework in FRAMEWORKS.items()
+    for recipe in framework.scripts
+    if precision != "fp16" or recipe == "haiku-resnet"
+]

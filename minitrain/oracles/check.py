@@ -1,0 +1,79 @@
+"""One check: train here, train in the framework on the same inputs, and compare what both sides noted."""
+
+import json
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from minitrain.comm.spawn import run_ranks
+from minitrain.errors import UsageError
+from minitrain.oracles import launch, recordings, reference_folder
+from minitrain.oracles.cases import Case
+from minitrain.oracles.references import exchange
+from minitrain.oracles.references.exchange import Tensors
+from minitrain.oracles.verdict import Difference, differences
+from minitrain.train.run_folder import read_config
+
+OUR_FOLDER = "minitrain"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    differences: list[Difference]
+    theirs: Tensors
+    inputs: Tensors
+
+    @property
+    def first_fault(self) -> Difference | None:
+        return next((difference for difference in self.differences if difference.too_large), None)
+
+    @property
+    def versions(self) -> str:
+        return ", ".join(" ".join(pair) for pair in json.loads(self.theirs["versions"].item()).items())
+
+
+class Check:
+    """Making one refuses bad arguments; only `run` writes anything."""
+
+    def __init__(
+        self,
+        case: Case,
+        *,
+        stage: str = "zero3",
+        ranks: int = 2,
+        steps: int | None = None,
+        python: str | None = None,
+        recorded: bool = False,
+    ) -> None:
+        self.case, self.ranks = case, ranks
+        self.steps = case.usual_steps if steps is None else steps
+        self.settings = case.settings(stage, self.steps)
+        if not 1 <= ranks <= 64:
+            raise UsageError(f"--ranks must be from 1 to 64, not {ranks}")
+        if recorded and self.steps > case.usual_steps:
+            raise UsageError(f"the recording of {case.recipe} has {case.usual_steps} steps, not {steps}")
+        self.python = None if recorded else launch.find_python(case.framework, python)
+
+    def run(self, out: Path) -> Outcome:
+        """Leaves two run folders in `out`: "minitrain", and one named after the framework."""
+        case, settings = self.case, self.settings
+        schedule_steps = settings.epochs * (settings.train_samples or 0) // settings.batch_size
+        problem = asdict(settings) | {"framework": case.framework, "schedule_steps": schedule_steps}
+        with tempfile.TemporaryDirectory(prefix="minitrain-oracle-") as name:
+            scratch = Path(name)
+            (scratch / exchange.PROBLEM).write_text(json.dumps(problem))
+            job = run_ranks(
+                self.ranks, ["-m", "minitrain.oracles.ours", scratch, out.absolute() / OUR_FOLDER]
+            )
+            if job.returncode:
+                raise launch.failure("minitrain's run", job.returncode, job.stdout + job.stderr)
+            ours, inputs = exchange.load(scratch / exchange.OURS), exchange.load(scratch / exchange.INPUTS)
+            if self.python is None:
+                ours, theirs = recordings.folded(ours, inputs), recordings.load(case)
+            else:
+                launch.run_reference(case, self.python, scratch)
+                theirs = exchange.load(scratch / exchange.THEIRS)
+        reference_folder.write(
+            out / case.framework, case.framework, theirs, inputs, read_config(out / OUR_FOLDER)
+        )
+        return Outcome(differences(ours, theirs, case), theirs, inputs)
