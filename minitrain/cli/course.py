@@ -15,7 +15,7 @@ from minitrain.course.gradebook import recorded
 from minitrain.course.harness.failures import UNWRITTEN
 from minitrain.course.harness.manifest import Assignment, CourseError
 from minitrain.course.harness.score import Grade, Outcome, grade
-from minitrain.course.starter import starter_files, write_folder
+from minitrain.course.starter import grader_files, starter_files, write_folder
 from minitrain.errors import UsageError
 
 _GRADEBOOK = Path("gradebook.csv")
@@ -90,7 +90,7 @@ def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
             print(outcome, flush=True)
 
     with tempfile.TemporaryDirectory(prefix="minitrain-starter-") as folder:
-        write_folder(Path(folder), starter_files(assignment))
+        write_folder(Path(folder), grader_files(assignment, starter_files(assignment)))
         starter = replace(assignment, folder=Path(folder))
         grades: Iterable[tuple[Path, Grade]]
         grades = ((path, grade(starter, path, tasks, args.seed, show)) for path in args.submissions)

@@ -34,7 +34,9 @@ def replace_body(source: str, dotted_name: str, body: str) -> str:
     return "\n".join(lines)
 
 
-def drop_orphans(sources: Sources, originals: Mapping[str, str], graded: Collection[str]) -> Sources:
+def drop_orphans(
+    sources: Sources, originals: Mapping[str, str], graded: Collection[str], spared: Collection[str] = ()
+) -> Sources:
     """Remove the functions, constants, private methods and imports that only the blanked bodies used.
 
     Public methods stay, since they are the interfaces that students build on. So do a graded file's public
@@ -46,10 +48,11 @@ def drop_orphans(sources: Sources, originals: Mapping[str, str], graded: Collect
         pruned = {
             path: _tidy_imports(_without(text, orphans, path in graded), originals[path], path in graded)
             for path, text in sources.items()
+            if path not in spared
         }
-        if pruned == sources:
+        if sources | pruned == sources:
             return sources
-        sources = pruned
+        sources = sources | pruned
 
 
 @cache

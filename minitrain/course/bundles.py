@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 from minitrain.course.harness.manifest import Assignment
-from minitrain.course.starter import Files, render, starter_files, write_folder
+from minitrain.course.starter import Files, grader_files, render, starter_files, write_folder
 from minitrain.errors import UsageError
 
 PLATFORMS = ("gradescope", "autolab", "classroom")
@@ -16,17 +16,18 @@ PLATFORMS = ("gradescope", "autolab", "classroom")
 
 def write_bundle(assignment: Assignment, platform: str, out: Path, seed: int) -> None:
     starter = starter_files(assignment)
+    grader = grader_files(assignment, starter)
     if platform == "gradescope":
         scripts = {name: render(f"gradescope-{name}", seed=seed) for name in ("setup.sh", "run_autograder")}
-        _write_zip(out, scripts | _inside("grader", starter))
+        _write_zip(out, scripts | _inside("grader", grader))
     elif platform == "autolab":
         makefile = render("autolab-Makefile", seed=seed)
-        write_folder(out, {"autograde-Makefile": makefile, "autograde.tar": _tar(_inside("grader", starter))})
+        write_folder(out, {"autograde-Makefile": makefile, "autograde.tar": _tar(_inside("grader", grader))})
     else:
         minutes = math.ceil(assignment.task_seconds / 60) + 1
         workflow = render("classroom.yml", tasks=assignment.tasks, seed=seed, minutes=minutes)
         # The repository's own tests are the student's to edit, so the workflow has a second copy.
-        grading = {".github/workflows/classroom.yml": workflow} | _inside(".github/grader", starter)
+        grading = {".github/workflows/classroom.yml": workflow} | _inside(".github/grader", grader)
         write_folder(out, starter | grading)
 
 

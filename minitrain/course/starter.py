@@ -53,6 +53,11 @@ def starter_files(assignment: Assignment, *, solved: bool = False, carried: Sour
     return files
 
 
+def grader_files(assignment: Assignment, starter: Files) -> Files:
+    """The starter, with the helpers put back that the reference solution imports from files that are not graded."""
+    return starter_files(assignment, solved=True) | {name: starter[name] for name in assignment.graded_files}
+
+
 def _package(assignment: Assignment, users: Sources, solved: bool, carried: Sources) -> Sources:
     """The modules that the assignment can reach, with its own answers and all later ones blanked."""
     originals = {
@@ -80,7 +85,7 @@ def _package(assignment: Assignment, users: Sources, solved: bool, carried: Sour
                     stub = f'raise NotImplementedError("{message}")'
                     sources[file] = replace_body(sources[file], function, stub)
                     graded.add(file)
-    sources = reachable(drop_orphans(sources, originals, graded), roots)
+    sources = reachable(drop_orphans(sources, originals, graded, spared=assignment.lend), roots)
     return {name: text for name, text in sources.items() if name not in users} | carried
 
 

@@ -63,6 +63,10 @@ def test_the_starter_keeps_the_specification_and_no_answer_of_its_own_or_later(a
     assert not (folder / "minitrain/course").exists() and not (folder / "minitrain/oracles").exists()
 
 
+def test_the_reference_may_use_helpers_that_the_starter_lacks(starter, grade):
+    assert grade(2, starter(2, True), "residual")["score"] == 10
+
+
 def test_tuned_twins_are_not_in_the_starters(starter):
     assert "def " not in (starter(2) / "minitrain/nn/windows.py").read_text()
     assert "def " not in (starter(4) / "minitrain/comm/ordered.py").read_text()

@@ -42,6 +42,7 @@ def test_a_faulty_manifest_is_explained(old, new, message, adapted, course, caps
     assert not Path("work").exists()
 
 
+@pytest.mark.slow
 def test_carried_files_replace_the_reference_and_travel_on(submission, course, capsys):
     unfinished = 'raise NotImplementedError("Assignment 1, task relu: ReLU.backward is not written yet")'
     first = submission(1, {"ReLU.backward": unfinished})

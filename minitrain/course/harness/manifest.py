@@ -35,7 +35,7 @@ class Assignment:
     task_seconds: float
     wait_seconds: float  # How long a rank waits for another before calling it a deadlock.
     include: tuple[str, ...]  # Files that nothing imports by name, but that the starter needs.
-    lend: tuple[str, ...]  # Later assignments' files, without whose solutions this one cannot run.
+    lend: tuple[str, ...]  # Files to leave whole: helpers, or a later answer that this one needs.
     withhold: tuple[str, ...]  # Files that would give the answers away.
     support: tuple[str, ...]  # Modules shared by several assignments' tests.
 
