@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
     print(_table(outcome.differences), end="\n\n")
     print(f"Run folders: {out / OUR_FOLDER} {out / case.framework}")
     if args.plot or importlib.util.find_spec("matplotlib"):
-        curves = [read_curve(out / name).named(name) for name in (case.framework, OUR_FOLDER)]
+        names = {case.framework: case.framework, OUR_FOLDER: "minitrain"}
+        curves = [read_curve(out / folder).named(name) for folder, name in names.items()]
         plot = args.plot or out / "curves.png"
         bound = bound_for(case, "loss", check.steps)
         save_plot(plot, curves, bound, title=f"{case.recipe} in {case.precision}, {ours}")

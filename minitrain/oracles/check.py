@@ -14,7 +14,7 @@ from minitrain.oracles.references.exchange import Tensors
 from minitrain.oracles.verdict import Difference, differences
 from minitrain.train.run_folder import read_config
 
-OUR_FOLDER = "minitrain"
+OUR_FOLDER = "ours"  # A folder named minitrain would hide the package from a Python started beside it.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Check:
         self.python = None if recorded else launch.find_python(case.framework, python)
 
     def run(self, out: Path) -> Outcome:
-        """Leaves two run folders in `out`: "minitrain", and one named after the framework."""
+        """Leaves two run folders in `out`: "ours", and one named after the framework."""
         case, settings = self.case, self.settings
         schedule_steps = settings.epochs * (settings.train_samples or 0) // settings.batch_size
         problem = asdict(settings) | {"framework": case.framework, "schedule_steps": schedule_steps}

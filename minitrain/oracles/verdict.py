@@ -24,6 +24,8 @@ KINDS = {
 }
 _SERIES = ("loss_scale", "loss", "skipped", "lr")
 _NEAR_ZERO = 1e-4
+# Their float32 BatchNorm rounds too coarsely to be a yardstick for 1e-5; docs/exactness.md has the figures.
+_ROUGH_IN_FP32 = {("mlx", "mlx-resnet"), ("xla", "xla-convnet")}
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ def bound_for(case: Case, kind: str, step: int) -> float | None:
     if kind in ("inputs", "lr"):
         return 1e-5
     if case.precision == "fp32":
-        if kind in ("statistics", "gradients") and case.recipe == "mlx-resnet":
-            return None  # MLX's float32 mean is a running sum, itself 1e-5 off; see docs/exactness.md.
+        if kind in ("statistics", "gradients") and (case.framework, case.recipe) in _ROUGH_IN_FP32:
+            return None
         # Adam's first update is about lr·sign(g), so rounding decides it wherever g is near zero.
         return 1e-5 if step == 1 and kind not in ("weights", "evaluation") else None
     return 1e-2 if kind == "loss" and step <= 10 else None
