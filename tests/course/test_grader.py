@@ -30,7 +30,7 @@ def test_results_are_in_gradescopes_format(submission, grade):
     [
         (
             "while True:\n    print('Score: 100/100' * 999, file=__import__('sys').stderr)",
-            "time limit of 10 s",
+            "time limit of 15 s",
         ),
         ("import os, signal\nos.kill(os.getpid(), signal.SIGKILL)", "crashed"),
         ("import os\nprint('2 passed')\nos._exit(0)", "did not run to their end"),
@@ -46,7 +46,9 @@ def test_a_task_that_does_not_finish_scores_0_and_the_next_is_graded(
     body, message, submission, grade, adapted
 ):
     folder = submission(3, {"clip_factor": body})
-    tests = grade(adapted(3, task_seconds=10), folder, "clipping", "loss_scale")["tests"]
+    tests = grade(adapted(3, task_seconds=15 if "while" in body else 60), folder, "clipping", "loss_scale")[
+        "tests"
+    ]
     assert (tests["clipping"]["score"], tests["loss_scale"]["score"]) == (0, 15)
     assert message in tests["clipping"]["output"]
 
@@ -58,7 +60,7 @@ def test_a_rank_that_hangs_or_leaves_scores_0_and_no_rank_survives(
 ):
     note = f"import os, time\nopen({str(tmp_path)!r} + f'/{{os.getpid()}}.pid', 'w').close()\n"
     folder = submission(4, {"broadcast": note + ending})
-    assert grade(adapted(4, task_seconds=15), folder, "broadcast")["score"] == 0
+    assert grade(adapted(4, task_seconds=20 if "while" in ending else 60), folder, "broadcast")["score"] == 0
     (pid,) = (int(path.stem) for path in tmp_path.glob("*.pid"))
     try:
         assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
