@@ -35,7 +35,10 @@ def guards() -> str:
     bare.comm.guard.agree = lambda call: None  # type: ignore[method-assign]
     bare.comm._link.wait = lambda requests: type(requests[0]).Waitall(requests)
     ms = in_turn({"on": guarded.step, "off": bare.step}, rounds=15, count=50)
-    return f"guards on {bare.comm.size} ranks: {ms['on']:.3f} ms a step with, {ms['off']:.3f} without: {ms['on'] / ms['off'] - 1:+.1%}"
+    return (
+        f"guards on {bare.comm.size} ranks: {ms['on']:.3f} ms a step with, {ms['off']:.3f} without: "
+        f"{ms['on'] / ms['off'] - 1:+.1%}"
+    )
 
 
 def scaling() -> str:

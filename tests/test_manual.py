@@ -49,5 +49,5 @@ def test_links_lead_somewhere(page):
 def test_every_training_flag_is_documented():
     parser = argparse.ArgumentParser(add_help=False)
     add_training_flags(parser)
-    flags = {flag for flag in re.findall(r"--[\w-]+", parser.format_help()) if not flag.startswith("--no-")}
+    flags = {flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if not flag.startswith("--no-")}
     assert flags - set(re.findall(r"--[\w-]+", (ROOT / "docs/command-line.md").read_text())) == set()

@@ -150,8 +150,11 @@ def check_memory(comm, stage_class, wholes, shards, likely):
 
     def check(when):
         held, allowed = alive(), (wholes + shards / comm.size) * bench.size * 8
-        problem = f"After {when} the rank holds {held:,} bytes, but needs only {allowed:,.0f}."
-        expect(held < allowed + SLACK, f"{problem} One whole buffer is {bench.size * 8:,}.", likely[when])
+        problem = (
+            f"After {when} the rank holds {held:,} bytes, but needs only {allowed:,.0f}: {shards} shard(s) and "
+            f"{wholes} whole buffer(s). The excess is {(held - allowed) / (bench.size * 8):.1f} whole buffer(s)."
+        )
+        expect(held < allowed + SLACK, problem, likely[when])
 
     with counting_memory() as alive:
         bench = Bench(comm, stage_class, large=True)

@@ -67,7 +67,7 @@ class Display:
                 f"Epoch {record['epoch']}  Step {record['step']}  Loss: {record['loss']:.4f}  "
                 f"Train Acc: {record['accuracy']:.4f}  {samples_per_second:,.0f} samples/s"
             )
-        self._log_scalars("train", record)
+        self.log_scalars("train", record)
 
     def evaluation(self, record: dict[str, Any]) -> None:
         averaged = f"  With the EMA: {record['ema_accuracy']:.4f}" if "ema_accuracy" in record else ""
@@ -75,7 +75,6 @@ class Display:
             f"Epoch {record['epoch']}  Step {record['step']}  Test Loss: {record['loss']:.4f}  "
             f"Test Acc: {record['accuracy']:.4f}{averaged}"
         )
-        self._log_scalars("test", record)
 
     def summary(self, summary: dict[str, Any], work: Workload) -> None:
         self.close()
@@ -100,7 +99,7 @@ class Display:
                 closable.close()
         self._bar = self._board = None
 
-    def _log_scalars(self, prefix: str, record: dict[str, Any]) -> None:
+    def log_scalars(self, prefix: str, record: dict[str, Any]) -> None:
         if self._board is not None:
             for name, value in record.items():
                 if isinstance(value, float):

@@ -139,6 +139,8 @@ class Run:
             self.evaluations.append(record)
             if self.folder:
                 self.folder.append(run_folder.EVALUATIONS, record)
+            if self.display and self.trainer._test.count:
+                self.display.log_scalars("test", record)
         self._show(record)
 
     def _evaluation(self) -> dict[str, Any]:

@@ -135,7 +135,7 @@ MISTAKES = {
     "idle rank skips the gather": (
         7, "forward",
         {"Zero3.forward": "if x is None:\n    return None, None\nself.unshard()\nreturn self.unit.forward(x, context)"},
-        "same collective calls"),
+        "rank 1: had finished, and made no such call"),
     "micro-batch overwrites": (
         7, "backward", slip(7, "Zero3.backward", "self.gradients +=", "self.gradients[...] ="), "overwrites the one"),
     "collectives swapped on one rank": (

@@ -52,8 +52,9 @@ def test_one_rank_writes_for_all():
     assert_shows_the_logs("run", steps=5)
 
 
-def test_a_resumed_run_goes_on_with_its_curves():
-    fit(4)
+@pytest.mark.parametrize("first", [3, 4], ids=["from an epoch's end", "within an epoch"])
+def test_a_resumed_run_goes_on_with_its_curves(first):
+    fit(first)
     fit(8, resume=True)
     assert_shows_the_logs("run", steps=8)
 

@@ -107,7 +107,8 @@ def run_tasks(
         if failure:
             failed.add(task.name)
             if (earlier := [name for name in task.needs if name in failed]) and "not written" not in failure:
-                failure += f"\nThis task builds on task {earlier[0]}, which fails too: start there."
+                symptom = failure.removesuffix(f"\nHint: {task.hint}")  # The hint would mislead.
+                failure = f"This task builds on task {earlier[0]}, which fails too: start there.\n{symptom}"
         yield Outcome(task, failure)
 
 
