@@ -62,7 +62,7 @@ def byte_errors(cases: Sequence[str], ranks: int) -> dict[tuple[str, str], dict[
                     "peak": (row["memory_bytes"]["peak"], [rank["peak"] for rank in summary["memory_bytes"]]),
                 }
                 errors[case, stage] = {
-                    name: max(abs(planned / measured - 1) for measured in by_rank)
+                    name: max(abs(planned - measured) / max(measured, 1) for measured in by_rank)
                     for name, (planned, by_rank) in pairs.items()
                 }
     return errors

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from tabulate import tabulate
+from threadpoolctl import threadpool_info
 
 from benchmarks.timing import RANKS, WORKLOADS, median_seconds, results
 from minitrain import nn
@@ -124,7 +125,9 @@ def main() -> None:
         for title, row in rows.items():
             tables[title].append({"workload": workload} | row)
     versions = sorted({runs[0]["version"] for runs in found.values() if "version" in runs[0]})
-    print(f"sgemm: {rate / 1e9:.0f} GFLOP/s a core; numpy {np.__version__}, {', '.join(versions)}")
+    # PyTorch and JAX use the widest instructions that they find, so BLAS must not be held to narrower ones.
+    blas = [f"{pool['internal_api']} {pool.get('architecture', '')}" for pool in threadpool_info()]
+    print(f"sgemm: {rate / 1e9:.0f} GFLOP/s a core; numpy {np.__version__}, {', '.join(blas + versions)}")
     for title, table in tables.items():
         print(f"\n{title}\n\n{tabulate(table, 'keys', tablefmt='github', disable_numparse=True)}")
 

@@ -6,7 +6,6 @@ with two_hosts(rate="200mbit") as hosts:
 """
 
 import json
-import os
 import secrets
 import shlex
 import subprocess
@@ -19,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minitrain.comm.spawn import find_mpirun, kill_tree
+from minitrain.comm.spawn import find_mpirun, finish, start_command
 
 # The namespaces have no route to anything else, so these cannot clash with a real network.
 _ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -58,21 +57,7 @@ class Hosts:
             *("-launcher", "ssh", "-launcher-exec", str(self.folder / "ssh"), "-iface", _CABLE),
             *("-f", str(self.folder / "hostfile"), "-n", "2", sys.executable, *map(str, python_arguments)),
         ]
-        with subprocess.Popen(
-            command,
-            env={**os.environ, **_OVER_TCP, **(env or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        ) as job:
-            try:
-                stdout, stderr = job.communicate(timeout=timeout)
-            except BaseException:
-                kill_tree(job.pid)
-                raise
-        return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+        return finish(start_command(command, {**_OVER_TCP, **(env or {})}), timeout)
 
     def bytes_sent(self) -> list[int]:
         """What each host has put on the cable since it was made, packet headers included."""

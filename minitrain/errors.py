@@ -1,5 +1,6 @@
 """Failures that deserve one clear message rather than a traceback."""
 
+import errno
 import importlib
 from types import ModuleType
 
@@ -12,10 +13,16 @@ class RunError(RuntimeError):
     """A run cannot go on, and every rank knows. The command line prints it once and exits with status 1."""
 
 
-def import_extra(module: str, purpose: str, package: str | None = None) -> ModuleType:
+def explained(error: OSError) -> UsageError | RunError:
+    """A wrong path is bad input, but a full or failing disk is no fault of the command."""
+    is_the_machines = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EPIPE)
+    return (RunError if is_the_machines else UsageError)(str(error))
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = package or module.partition(".")[0]
+        package = module.partition(".")[0]
         raise UsageError(f"{purpose} needs {package}; install it with: pip install {package}") from error

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from minitrain import __version__, data
 from minitrain.comm.spawn import find_mpirun, run_ranks
+from minitrain.comm.starting import under_mpirun
 from minitrain.data.catalogue import PUBLISHED, data_folders, find
 from minitrain.errors import UsageError
 
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ:
+    if under_mpirun():
         raise UsageError("doctor starts jobs of its own, so run it without mpirun")
     if not 0 < args.timeout <= 86400:
         raise UsageError("--timeout must be above 0 and at most a day")

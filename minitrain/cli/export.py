@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from minitrain.insight.export import export, is_recipe_run
+from minitrain.insight.export import export
+from minitrain.train.recipes import is_recipe_run
 from minitrain.train.run_folder import read_config
 
 

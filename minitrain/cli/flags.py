@@ -1,38 +1,11 @@
 """The training flags. One that is not given is absent from the result, so a recipe's default can stand."""
 
 import argparse
-import re
 from typing import Any
 
+from minitrain.cli.quantities import byte_count, whole_numbers
 from minitrain.train.recipes import RECIPES
 from minitrain.train.settings import CHOICES
-
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
-
-
-def byte_count(text: str) -> int:
-    """Such as 4096, 512KiB or 1.5GB."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d{1,2})?)\s*([kmgt]i?)?b?", text.strip().lower())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is no size; write it like 4096, 512KiB or 32GB")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
-
-
-def whole_numbers(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(int(part) for part in text.split(","))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no list of whole numbers like 256,256") from None
 
 
 def _ema_decay(text: str) -> float:

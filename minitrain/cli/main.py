@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from minitrain import __version__
-from minitrain.errors import RunError, UsageError
+from minitrain.errors import RunError, UsageError, explained
 
 COMMANDS = {
     "tour": "train all four stages and show memory, traffic, time and hash side by side",
@@ -63,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.print_help()
             return 0
         return int(module.run(args))
-    except (UsageError, RunError, OSError) as error:
+    except (UsageError, RunError) as error:
         return report(error)
+    except OSError as error:
+        return report(explained(error))
     except KeyboardInterrupt:
         return 130

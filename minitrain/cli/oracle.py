@@ -9,14 +9,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from minitrain.errors import UsageError
+from minitrain.cli.outputs import claim_folder
 from minitrain.insight.compare_plot import require_plottable, save_plot
 from minitrain.insight.curves import read_curve
 from minitrain.oracles.cases import FRAMEWORKS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, Check
 from minitrain.oracles.verdict import KINDS, Difference, bound_for
+from minitrain.train.folder_writer import new_folder
 from minitrain.train.recipes import RECIPES
-from minitrain.train.run_folder import new_folder
 from minitrain.train.settings import CHOICES
 
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     check = Check(case, **options)
     if args.plot:
         require_plottable(args.plot)
-    out = _claim(args.out, args.overwrite) if args.out else new_folder(f"oracle-{case}")
+    out = claim_folder(args.out, args.overwrite) if args.out else new_folder(f"oracle-{case}")
     print(f"Training {case.recipe} for {check.steps} steps in {case.precision}...", file=sys.stderr)
     # An exception, unlike the default death, ends the ranks and the replicas on its way out.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -82,15 +82,6 @@ def run(args: argparse.Namespace) -> int:
     elif (case.precision, fault.kind) == ("fp32", "gradients"):
         print("One ReLU input within rounding of zero can do this in fp32. The fp64 check will tell.")
     return 1
-
-
-def _claim(out: Path, overwrite: bool) -> Path:
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file, so it cannot hold the run folders")
-    out.mkdir(parents=True, exist_ok=True)
-    if any(out.iterdir()) and not overwrite:
-        raise UsageError(f"{out} is not empty; choose another --out, or give --overwrite")
-    return out
 
 
 def _table(differences: list[Difference]) -> str:

@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import re
-from collections.abc import Callable
 from typing import Any
 
 from tabulate import SEPARATING_LINE, tabulate
 
-from minitrain.cli.flags import byte_count, whole_numbers
+from minitrain.cli.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
 from minitrain.errors import UsageError
 from minitrain.insight.planner import ModelSize, Planner, Speeds
 from minitrain.train.recipes import RECIPES, recipe_settings
@@ -18,35 +16,10 @@ _OF_A_RECIPE = ("data", "hidden", "arch", "bucket_size")
 _SETTINGS = ("precision", "optimizer", "momentum", "ema", "batch_size", "micro_batch_size", "exact")
 _MOST_RANKS_MEASURED, _MOST_RANKS = 8, 10**9
 _FLOPS_A_WEIGHT = 6  # A multiplication and an addition for each of y, dx and dw.
-_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
-
-
-def _quantity(units: dict[str, float], examples: str, least: float = 1e-9) -> Callable[[str], float]:
-    """A parser for a number followed by one of `units`."""
-
-    def parse(text: str) -> float:
-        match = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d{1,2})?)\s*(\D*)", text.strip().lower().replace("_", ""))
-        if match and match[2] in units and least <= (value := float(match[1]) * units[match[2]]) <= 1e24:
-            return value
-        raise argparse.ArgumentTypeError(f"cannot use {text!r}; write it like {examples}")
-
-    return parse
-
-
-def _bandwidth(text: str) -> float:
-    """In bytes a second. "Gb" is refused: it could mean bits or bytes, which differ eightfold."""
-    size, bits = re.subn(r"(?i:bits?|bps)$", "B", text.strip().removesuffix("/s"))
-    units = {"": 1.0} | {f"{prefix}b": factor for prefix, factor in _PREFIXES.items()}
-    try:
-        if not size.endswith("b"):
-            return _quantity(units, "")(size) / (8 if bits else 1)
-    except argparse.ArgumentTypeError:
-        pass
-    raise argparse.ArgumentTypeError(f"cannot use {text!r}; write it like 200Mbit or 12.5GB/s")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = _quantity(_PREFIXES | {"b": 1e9}, "7.5e9 or 7.5B", least=1)
+    count = quantity(PREFIXES | {"b": 1e9}, "7.5e9 or 7.5B", least=1)
     model = parser.add_mutually_exclusive_group(required=True).add_argument
     model("--parameters", type=count, metavar="7.5e9", help="plan for any model of this size")
     model("--recipe", choices=list(RECIPES), help="plan for a recipe's model, with its defaults")
@@ -70,10 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bucket-size", type=byte_count, metavar="512KiB")
 
     add = parser.add_argument_group("step time: give --bandwidth and one of the two rates").add_argument
-    seconds = _quantity({"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}, "50us or 2ms", least=0)
-    add("--bandwidth", type=_bandwidth, metavar="200Mbit", help="what a rank can send in a second")
+    seconds = quantity({"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}, "50us or 2ms", least=0)
+    add("--bandwidth", type=bandwidth, metavar="200Mbit", help="what a rank can send in a second")
     add("--latency", type=seconds, metavar="50us", help="of one message (default: 0)")
-    rate, flops = _quantity({"": 1}, "1500"), _quantity(_PREFIXES, "1e14 or 100T")
+    rate, flops = quantity({"": 1}, "1500"), quantity(PREFIXES, "1e14 or 100T")
     add("--samples-per-second", type=rate, metavar="RATE", help="the throughput of one rank training alone")
     add("--flops", type=flops, metavar="100T", help="a rank's FLOP/s; an example or token takes 6 a weight")
     add("--units", type=int, metavar="U", help="with --parameters: collectives in one pass (default: 1)")

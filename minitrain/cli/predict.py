@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from minitrain import data
+from minitrain.cli.outputs import claim_file
 from minitrain.cli.ranks import run_on_ranks
 from minitrain.comm import Communicator
 from minitrain.errors import UsageError
@@ -32,9 +33,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace, comm: Communicator) -> int:
-    if args.out and not args.overwrite and on_first_rank(comm, args.out.exists):
-        raise UsageError(f"{args.out} exists; use --overwrite to replace it")
     config = recipe_config(args.run, comm)
+    if args.out:
+        on_first_rank(comm, lambda: claim_file(args.out, args.overwrite))
     if args.data is None:
         own = load_data(config["data"], comm)
         test = own.test.first(config["test_samples"])

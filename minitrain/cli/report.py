@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from minitrain.errors import UsageError
+from minitrain.cli.outputs import claim_file
 from minitrain.insight.recorded import read_run
 from minitrain.insight.report import MARK, render
 from minitrain.train.files import write_text
@@ -22,13 +22,8 @@ def run(args: argparse.Namespace) -> int:
     folders = {folder.resolve(): folder for path in args.runs for folder in _run_folders(path)}
     runs = [read_run(folder) for folder in folders.values()]
     out: Path = args.out or (args.runs[0] if len(args.runs) == 1 else Path()) / "report.html"
-    if out.exists() and not out.is_file():
-        raise UsageError(f"{out} is not a file; give --out a file's name, such as report.html")
-    if out.exists() and not (args.overwrite or _is_report(out)):
-        raise UsageError(f"{out} exists and is not a report; choose another --out, or use --overwrite")
-    page = render(runs)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_text(out, page)
+    claim_file(out, args.overwrite, _is_report)
+    write_text(out, render(runs))
     print(f"Report: {out}")
     return 0
 

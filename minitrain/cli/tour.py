@@ -7,14 +7,15 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from minitrain.cli.flags import whole_numbers
+from minitrain.cli.outputs import claim_folder
+from minitrain.cli.quantities import whole_numbers
 from minitrain.comm.spawn import find_mpirun, run_ranks
 from minitrain.errors import RunError, UsageError
 from minitrain.insight.recorded import RecordedRun, read_run
 from minitrain.insight.report import figure, render
 from minitrain.train.files import write_text
+from minitrain.train.folder_writer import new_folder
 from minitrain.train.recipes import recipe_settings
-from minitrain.train.run_folder import new_folder
 from minitrain.train.settings import CHOICES
 
 # Many units of one size, so that no single one sets the peak. The recipe's own rate is too high for them.
@@ -62,10 +63,7 @@ def run(args: argparse.Namespace) -> int:
 def _prepare_folder(out: Path | None, overwrite: bool) -> Path:
     if out is None:
         return new_folder("tour")
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out} is a file, so it cannot be the tour's folder")
-    if out.exists() and any(out.iterdir()) and not overwrite:
-        raise UsageError(f"{out} is not empty; use --overwrite to replace the tour in it")
+    claim_folder(out, overwrite)
     for name in (_REPORT, _PICTURE):
         (out / name).unlink(missing_ok=True)
     return out

@@ -1,4 +1,4 @@
-"""Ring collectives, written on send and receive: every rank talks to its two neighbours only.
+"""Ring collectives, written on send and receive: but for all-to-all, a rank talks only to its neighbours.
 
 Each piece is summed in a different order, which also changes with N, so the last bits differ from those
 of the ordered variant.

@@ -38,8 +38,12 @@ def start_ranks(
     ranks: int, arguments: Sequence[object], env: Mapping[str, str] | None = None, mpirun: str | None = None
 ) -> subprocess.Popen[str]:
     """Start `mpirun -n RANKS python ARGUMENTS…`, with its output piped. `env` adds to the environment."""
+    return start_command([mpirun or find_mpirun(), "-n", ranks, sys.executable, *arguments], env)
+
+
+def start_command(command: Sequence[object], env: Mapping[str, str] | None = None) -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [mpirun or find_mpirun(), "-n", str(ranks), sys.executable, *map(str, arguments)],
+        list(map(str, command)),
         env={**_OPEN_MPI, **os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -57,8 +61,12 @@ def run_ranks(
     env: Mapping[str, str] | None = None,
     mpirun: str | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Run a job to its end. On a timeout or an interrupt, none of its processes is left behind."""
-    with start_ranks(ranks, arguments, env, mpirun) as job:
+    return finish(start_ranks(ranks, arguments, env, mpirun), timeout)
+
+
+def finish(job: subprocess.Popen[str], timeout: float | None) -> subprocess.CompletedProcess[str]:
+    """Wait for a job's end. On a timeout or an interrupt, none of its processes is left behind."""
+    with job:
         try:
             stdout, stderr = job.communicate(timeout=timeout)
         except BaseException:

@@ -12,11 +12,16 @@ from minitrain.comm.errors import last_words
 
 LEAST_TIMEOUT = 10.0  # While starting, ranks may be seconds apart just from importing.
 _LOOK_SECONDS = 0.5
+_RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+
+
+def under_mpirun() -> bool:
+    return any(variable in os.environ for variable in _RANK_VARIABLES)
 
 
 def launched_rank() -> int:
     """This process's rank according to its launcher. It is known even when MPI cannot start."""
-    for variable in ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"):
+    for variable in (*_RANK_VARIABLES, "SLURM_PROCID"):
         if os.environ.get(variable, "").isdigit():
             return int(os.environ[variable])
     return 0

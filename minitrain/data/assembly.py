@@ -32,7 +32,7 @@ def for_training(kind: str, splits: dict[str, Raw]) -> Entry:
     for name in ("test", "validation"):
         if (raw := splits.get(name)) is None or raw is train:
             continue
-        if raw.labels is None and kind == "IDX":  # These always come in pairs, so a file has gone missing.
+        if raw.labels is None and kind.startswith("IDX"):  # These come in pairs, so a file has gone missing.
             raise UsageError(f"{raw.origin}: its labels file is missing")
         if raw.labels is None:
             notes.append(f"{_short(raw)} has no labels")
@@ -40,7 +40,7 @@ def for_training(kind: str, splits: dict[str, Raw]) -> Entry:
             notes.append(f"{_short(raw)} is not used")
         else:
             used.append(raw)
-            notes += [f"testing on {_short(raw)}"] if name == "validation" or kind == "CSV" else []
+            notes += [f"testing on {_short(raw)}"] if name == "validation" or kind.startswith("CSV") else []
 
     notes = [note for raw in used for note in raw.notes] + notes
     images = standard_images(used, notes)

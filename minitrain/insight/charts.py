@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from minitrain.insight.recorded import Curve, RecordedRun
+from minitrain.insight.recorded import Points, RecordedRun
 from minitrain.insight.traced_step import COLLECTIVES, COMPUTE, TracedStep
 from minitrain.meter.meter import KINDS
 
@@ -140,7 +140,7 @@ def _coincide(line: Any, other: Any) -> bool:
     return line.shape == other.shape and bool(np.allclose(line, other, rtol=1e-3, equal_nan=True))
 
 
-def _thinned(curve: Curve) -> Any:
+def _thinned(curve: Points) -> Any:
     """Steps and values, as two rows. A long curve is averaged over runs of steps; NaN leaves a gap."""
     points = np.array(curve, float).reshape(-1, 2).clip(-1e30, 1e30)
     if len(points) > _MOST_POINTS:

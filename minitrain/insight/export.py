@@ -1,7 +1,6 @@
 """A checkpoint's weights as a safetensors file that a PyTorch module of the same names can load."""
 
 import json
-import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,9 @@ from minitrain import __version__, nn
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.train.checkpoint_file import CheckpointReader
-from minitrain.train.files import PARTIAL, replace_durably
-from minitrain.train.recipes import recipe_named
+from minitrain.train.files import write_bytes
+from minitrain.train.recipes import is_recipe_run, model_of_run
 from minitrain.train.run_folder import CHECKPOINT, read_config
-from minitrain.train.settings import Settings
-
-
-def is_recipe_run(config: dict[str, Any]) -> bool:
-    return bool(config.get("recipe")) and "image_shape" in config and "class_names" in config
 
 
 def in_pytorch_layout(name: str, tensor: Array, channels: int = 1) -> Array:
@@ -40,8 +34,7 @@ def in_pytorch_layout(name: str, tensor: Array, channels: int = 1) -> Array:
 
 def flattened_channels(config: dict[str, Any]) -> dict[str, int]:
     """The weight of the Linear that reads a flattened image, if the recipe has one, and that image's channels."""
-    settings = Settings.from_config(config)
-    model = recipe_named(settings.recipe).model(config["image_shape"], len(config["class_names"]), settings)
+    model = model_of_run(config)
     channels, flattened = config["image_shape"][2], False
     for name, layer in model.layers.items():
         flattened = flattened or isinstance(layer, nn.Flatten)
@@ -74,12 +67,7 @@ def export(folder: Path, target: Path, *, ema: bool = False, overwrite: bool = F
     if is_recipe_run(config):
         metadata |= {"recipe": config["recipe"], "class_names": json.dumps(config["class_names"])}
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{os.getpid()}.safetensors{PARTIAL}")
-    try:
-        partial.write_bytes(save(tensors, metadata))
-        replace_durably(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_bytes(target, save(tensors, metadata))
     return tensors
 
 

@@ -11,7 +11,7 @@ from minitrain.meter import formulas
 from minitrain.meter.meter import MODEL_STATE
 from minitrain.train import run_folder
 
-Curve = list[tuple[int, float]]  # (step, value), with NaN where the value is not finite.
+Points = list[tuple[int, float]]  # (step, value), with NaN where the value is not finite.
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class RecordedRun:
     folder: Path
     config: dict[str, Any]
     summary: dict[str, Any]  # Empty until the run has finished.
-    training: dict[str, Curve]  # "loss" and "accuracy".
-    test: dict[str, Curve]
+    training: dict[str, Points]  # "loss" and "accuracy".
+    test: dict[str, Points]
     costs: Costs | None
     traced: TracedStep | None
 
@@ -87,7 +87,7 @@ def read_run(folder: Path) -> RecordedRun:
     return RecordedRun(folder, config, summary, training, test, costs, traced)
 
 
-def _curves(path: Path) -> dict[str, Curve]:
+def _curves(path: Path) -> dict[str, Points]:
     records = run_folder.read_records(path)
     return {name: [(r["step"], number(r.get(name))) for r in records] for name in ("loss", "accuracy")}
 

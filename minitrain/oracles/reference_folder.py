@@ -11,7 +11,8 @@ import numpy as np
 from minitrain import nn
 from minitrain.oracles.references.exchange import REPLICAS, SCALE_GROWTH_EVERY, Tensors, named_under
 from minitrain.train import run_folder
-from minitrain.train.checkpoint_file import CheckpointWriter
+from minitrain.train.checkpoint_file import write_checkpoint
+from minitrain.train.folder_writer import RunFolder
 from minitrain.train.settings import Settings
 
 
@@ -22,7 +23,7 @@ def write(path: Path, framework: str, notes: Tensors, inputs: Tensors, our_confi
     config = {key: value for key, value in our_config.items() if key != "units"}
     versions = json.loads(notes["versions"].item())
     config |= {"framework": framework, "stage": "ddp", "ranks": REPLICAS, "versions": versions}
-    with closing(run_folder.RunFolder(path)) as folder:
+    with closing(RunFolder(path)) as folder:
         folder.start(overwrite=True)
         folder.open_logs(config, step=0)
         for index, labels in enumerate(inputs["labels"]):
@@ -70,18 +71,10 @@ def _write_checkpoint(path: Path, notes: Tensors, config: dict[str, Any], update
     if "next_loss_scale" in notes:
         value, finite_steps = float(notes["next_loss_scale"][-1]), int(notes["finite_steps"][-1])
         loss_scale = {"value": value, "growth_interval": SCALE_GROWTH_EVERY, "finite_steps": finite_steps}
-    writer = CheckpointWriter(path, sum(tensor.nbytes for tensor in tensors.values()))
-    try:
-        for name, tensor in tensors.items():
-            writer.write(name, tensor)
-        writer.commit(
-            {
-                "position": {"step": steps, "updates": updates},
-                "loss_scale": loss_scale,
-                "settings": Settings.from_config(config).training_part(),
-                "data_fingerprint": config["data_fingerprint"],
-            }
-        )
-    except BaseException:
-        writer.abandon()
-        raise
+    state = {
+        "position": {"step": steps, "updates": updates},
+        "loss_scale": loss_scale,
+        "settings": Settings.from_config(config).training_part(),
+        "data_fingerprint": config["data_fingerprint"],
+    }
+    write_checkpoint(path, tensors.items(), sum(tensor.nbytes for tensor in tensors.values()), state)

@@ -15,7 +15,8 @@ def group_layers(model: nn.Layer, bucket_elements: int) -> list[dict[str, nn.Lay
 
     Few large collectives are cheaper than many small ones, but ZeRO's peak memory grows with the unit.
     """
-    is_chain = isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
+    passes = type(model).forward, type(model).backward
+    is_chain = passes == (nn.Sequential.forward, nn.Sequential.backward)  # A subclass's own must be run.
     layers = model.layers if isinstance(model, nn.Sequential) and is_chain else {"model": model}
     groups: list[dict[str, nn.Layer]] = [{}]
     home: dict[nn.Parameter, int] = {}

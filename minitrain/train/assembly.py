@@ -8,7 +8,7 @@ from minitrain import data
 from minitrain.comm import Communicator
 from minitrain.errors import UsageError
 from minitrain.train import checkpoint
-from minitrain.train.recipes import recipe_named
+from minitrain.train.recipes import is_recipe_run, model_of_run, recipe_named
 from minitrain.train.run_folder import CHECKPOINT, read_config
 from minitrain.train.settings import Settings
 from minitrain.train.together import on_each_rank, on_first_rank
@@ -50,7 +50,7 @@ def recipe_trainer(settings: Settings, comm: Communicator | None = None) -> Trai
 def recipe_config(folder: Path, comm: Communicator) -> dict[str, Any]:
     """The config.json of a run that a recipe made."""
     config = on_first_rank(comm, lambda: read_config(folder))
-    if not config.get("recipe") or "image_shape" not in config:
+    if not is_recipe_run(config):
         raise UsageError(f"{folder} is the run of a program's own model, so only that program can rebuild it")
     return config
 
@@ -59,7 +59,7 @@ def trained_model(folder: Path, config: dict[str, Any], comm: Communicator) -> T
     """A Trainer at the folder's checkpoint, to predict with. It needs none of the training data."""
     settings = Settings.from_config(config)
     recipe = recipe_named(settings.recipe)
-    model = recipe.model(config["image_shape"], len(config["class_names"]), settings)
+    model = model_of_run(config)
     trainer = Trainer(model, settings=settings, loss=recipe.loss, preprocess=recipe.preprocess, comm=comm)
     checkpoint.load(trainer, folder / CHECKPOINT, checkpoint.inspect(trainer, folder / CHECKPOINT))
     return trainer

@@ -12,7 +12,7 @@ import numpy as np
 from minitrain.errors import RunError, UsageError
 from minitrain.nn.arrays import Array
 from minitrain.optim.loss_scale import LossScale
-from minitrain.train.checkpoint_file import CheckpointReader, CheckpointWriter
+from minitrain.train.checkpoint_file import CheckpointReader, write_checkpoint
 from minitrain.train.together import on_each_rank, on_first_rank
 from minitrain.train.trainer import Position, Trainer
 
@@ -49,21 +49,12 @@ def save(trainer: Trainer, path: Path, fingerprint: str) -> None:
         "data_fingerprint": fingerprint,
     }
 
-    def write() -> None:
-        elements = sum(math.prod(shape) for shape in _shapes(trainer).values())
-        writer = CheckpointWriter(path, elements * trainer.settings.master_dtype.itemsize)
-        try:
-            for name, tensor in tensors:
-                writer.write(name, tensor)
-            writer.commit(state)
-        except BaseException:
-            writer.abandon()
-            raise
+    elements = sum(math.prod(shape) for shape in _shapes(trainer).values())
 
     def take_part() -> None:
         try:
             if trainer.comm.rank == 0:
-                write()
+                write_checkpoint(path, tensors, elements * trainer.settings.master_dtype.itemsize, state)
         except OSError as error:
             cause = error.strerror or error
             raise RunError(f"could not write {path}: {cause}. Any earlier checkpoint is intact") from error

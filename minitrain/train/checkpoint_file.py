@@ -5,7 +5,7 @@ import io
 import json
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class _ForgivingFile(io.FileIO):
             self.error = self.error or error
 
 
-class CheckpointWriter:
+class _Writer:
     """Writes beside the checkpoint, and replaces it only in `commit`, once everything is on disk."""
 
     def __init__(self, path: Path, size: int) -> None:
@@ -83,6 +83,20 @@ class CheckpointWriter:
             with suppress(Exception):  # The first failure is the one to report.
                 closable.close()
         self._partial.unlink(missing_ok=True)
+
+
+def write_checkpoint(
+    path: Path, tensors: Iterable[tuple[str, Array]], size: int, state: dict[str, Any]
+) -> None:
+    """`tensors` are taken one at a time, and have `size` bytes in all. A failure leaves `path` as it was."""
+    writer = _Writer(path, size)
+    try:
+        for name, tensor in tensors:
+            writer.write(name, tensor)
+        writer.commit(state)
+    except BaseException:
+        writer.abandon()
+        raise
 
 
 class CheckpointReader:

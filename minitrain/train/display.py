@@ -1,11 +1,11 @@
 """What the user sees of a run: results on stdout, progress on stderr."""
 
-import os
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from minitrain.comm.starting import under_mpirun
 from minitrain.errors import import_extra
 from minitrain.meter.formulas import Workload, bytes_sent_per_step, model_state_bytes
 from minitrain.train.settings import Settings
@@ -53,7 +53,7 @@ class Display:
                 str(board_folder), purge_step=step + 1, filename_suffix=f".{step:012}"
             )
         # Under mpirun stderr is a pipe even when somebody is watching, so isatty cannot decide alone.
-        if sys.stderr.isatty() or any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK")):
+        if sys.stderr.isatty() or under_mpirun():
             self._bar = tqdm(
                 initial=step, total=last_step, unit="step", mininterval=0.5, ncols=80, leave=False
             )

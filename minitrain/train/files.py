@@ -20,13 +20,17 @@ def replace_durably(finished: Path, target: Path) -> None:
         _sync(target.parent)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         replace_durably(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -71,7 +71,7 @@ def recipe_named(name: str | None) -> Recipe:
 
 
 def recipe_settings(recipe: str = "mlp", **given: Any) -> Settings:
-    """The recipe's defaults, overridden by what is given. A setting that would have no effect is refused."""
+    """The recipe's defaults, overridden by what is given. Another model's or optimiser's setting is refused."""
     declared = recipe_named(recipe)
     for name in ("hidden", "arch"):
         if given.get(name) is not None and name not in declared.defaults:
@@ -84,3 +84,13 @@ def recipe_settings(recipe: str = "mlp", **given: Any) -> Settings:
     if given.get("momentum") and values["optimizer"] not in ("sgd", "nesterov"):
         raise UsageError(f"--momentum applies to --optimizer sgd or nesterov, not {values['optimizer']}")
     return Settings(recipe=recipe, **values)
+
+
+def is_recipe_run(config: dict[str, Any]) -> bool:
+    """Whether a run's config.json is enough to rebuild its model."""
+    return bool(config.get("recipe")) and "image_shape" in config and "class_names" in config
+
+
+def model_of_run(config: dict[str, Any]) -> nn.Sequential:
+    settings = Settings.from_config(config)
+    return recipe_named(settings.recipe).model(config["image_shape"], len(config["class_names"]), settings)

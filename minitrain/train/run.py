@@ -15,9 +15,9 @@ from minitrain.comm.launcher import library_name
 from minitrain.errors import UsageError
 from minitrain.train import checkpoint, rules, run_folder
 from minitrain.train.display import Display
+from minitrain.train.folder_writer import RunFolder, new_folder
 from minitrain.train.measurements import Measurements
 from minitrain.train.resume import finished_summary, restore
-from minitrain.train.run_folder import RunFolder
 from minitrain.train.signals import Stopped, noting_signals
 from minitrain.train.together import on_first_rank
 from minitrain.train.trainer import Trainer
@@ -105,7 +105,7 @@ class Run:
         trainer = self.trainer
         self.display = Display(self.settings)
         label = f"{self.settings.recipe or 'model'}-{self.settings.stage}"
-        path = run_folder.new_folder(label) if self.out is None else Path(self.out)
+        path = new_folder(label) if self.out is None else Path(self.out)
         if self.resume:
             run_folder.read_config(path)  # Refuse before a missing folder is created.
         self.folder = RunFolder(path)

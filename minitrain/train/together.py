@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from minitrain.comm import Communicator
-from minitrain.errors import RunError, UsageError
+from minitrain.errors import RunError, UsageError, explained
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def on_each_rank(comm: Communicator, work: Callable[[], T]) -> T:
     except (UsageError, RunError) as error:
         failure = (RunError if isinstance(error, RunError) else UsageError)(str(error))
     except OSError as error:
-        failure = UsageError(str(error))
+        failure = explained(error)
     for shared in comm.all_gather_objects(failure):
         if shared is not None:
             raise shared

@@ -10,7 +10,7 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.data import Preprocess, batching
+from minitrain.data import Dataset, Preprocess, batching
 from minitrain.errors import RunError, UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.half import is_half, narrow, widen
@@ -64,6 +64,8 @@ class Trainer:
             raise UsageError("an exact run needs a Communicator with ordered collectives")
         self.model = model
         self._loss, self._metric = loss, metric
+        if preprocess is None and isinstance(train, Dataset):
+            preprocess = Preprocess()  # Whatever is predicted later must be scaled as these pixels are.
         self._examples: Callable[[Any, int | None], Examples] = lambda source, limit: Examples(
             source, limit, collate, preprocess
         )

@@ -143,3 +143,5 @@ def test_predictions_are_in_input_order_and_names_stay_text():
 
     wrong = run_ranks(1, ["-m", "minitrain", "predict", "run", "--data", "fake"], timeout=120)
     assert wrong.returncode == 2 and "[4, 4, 1]" in wrong.stderr
+    folder = run_ranks(1, ["-m", "minitrain", "predict", "run", "--out", ".", "--overwrite"], timeout=120)
+    assert folder.returncode == 2 and "is not a file" in folder.stderr

@@ -140,6 +140,8 @@ def test_ambiguity(tmp_path):
 def test_missing_parts(tmp_path):
     save_idx(tmp_path / "idx", examples())[3].unlink()
     assert_refused(tmp_path / "idx", "t10k-images", "labels file is missing")
+    zipped = shutil.make_archive(tmp_path / "zipped", "zip", tmp_path / "idx")
+    assert_refused(zipped, "t10k-images", "labels file is missing")
     save("cifar", tmp_path).unlink()
     assert_refused(tmp_path / "batches", "data_batch_2 is missing")
     assert_refused(tmp_path / "nothing", "nothing", "mnist-sample")

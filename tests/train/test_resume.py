@@ -11,7 +11,8 @@ import pytest
 
 from minitrain.cli.train import main
 from minitrain.errors import UsageError
-from minitrain.train.run_folder import RunFolder, read_json
+from minitrain.train.folder_writer import RunFolder
+from minitrain.train.run_folder import read_json
 from tests.fixtures import tiny
 from tests.jobs import Job, contents, outcome, run_job, steps_logged
 from tests.ranks import on_ranks

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from minitrain import Settings, Trainer, nn
+from minitrain.data import Dataset
 from minitrain.errors import RunError
 from tests.ranks import on_ranks
 
@@ -127,3 +128,22 @@ def test_running_statistics_are_the_example_weighted_mean_over_micro_batches(out
 
 def test_a_loss_that_stays_non_finite_stops_the_run(out):
     assert "not been finite for 10 steps" in out["diverged"]
+
+
+def test_bare_pixels_are_predicted_at_the_scale_of_training():
+    pixels = Dataset(np.arange(48, dtype=np.uint8).reshape(12, 2, 2, 1), LABELS[:12])
+    trainer = Trainer(nn.Sequential(nn.Flatten(), nn.Linear(4, 3)), pixels)
+    assert np.array_equal(trainer.predict(pixels.images), trainer.predict(pixels))
+
+
+def test_a_sequentials_own_backward_is_run():
+    class Reversed(nn.Sequential):
+        def backward(self, dy, cache):
+            return super().backward(-dy, cache)
+
+    def gradients(kind):
+        trainer, found = Trainer(kind(nn.Linear(4, 3)), (X, LABELS)), []
+        trainer.step(lambda: found.extend(trainer.gradients().values()))
+        return np.concatenate([gradient.ravel() for gradient in found])
+
+    assert np.array_equal(gradients(Reversed), -gradients(nn.Sequential))

@@ -1,1 +1,1 @@
-"""One file a format. A reader returns what is stored; `pixels` and `labels` work out what it means."""
+"""A reader returns what is stored; `pixels` and `labels` work out what it means."""

@@ -13,7 +13,7 @@ from minitrain.data.pixels import is_flat_image
 from minitrain.data.readers.text import Table, number_in
 from minitrain.errors import UsageError
 
-_LABELS = {"label", "labels", "class", "target", "y", "digit", "category", "classid", "classname"}
+LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "classid", "classname"}
 _ROW_NAMES = {"", "unnamed#", "id", "index", "idx", "row", "rowid", "imageid", "file", "filename", "path"}
 _REMARKS = {"comment", "comments", "note", "notes", "remark", "remarks"}
 _NAME_IT = "add a header that calls it label"
@@ -63,8 +63,8 @@ def _from_header(names: list[str], path: Path) -> Columns:
     common, count = Counter(patterns).most_common(1)[0]
     numbered = "#" in common and count > len(names) / 2
     rest = [i for i, pattern in enumerate(patterns) if not (numbered and pattern == common)]
-    labels = [i for i in rest if patterns[i] in _LABELS]
-    one_hot = [i for i in rest if patterns[i].endswith("#") and patterns[i][:-1] in _LABELS]
+    labels = [i for i in rest if patterns[i] in LABEL_NAMES]
+    one_hot = [i for i in rest if patterns[i].endswith("#") and patterns[i][:-1] in LABEL_NAMES]
     unknown = [
         i for i in rest if i not in labels and i not in one_hot and patterns[i] not in _ROW_NAMES | _REMARKS
     ]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.data.limits import require_memory
-from minitrain.data.readers.columns import Columns, columns_of, label_comes_first
+from minitrain.data.readers.columns import LABEL_NAMES, Columns, columns_of, label_comes_first
 from minitrain.data.readers.raw import Raw
 from minitrain.data.readers.text import (
     SEPARATORS,
@@ -77,7 +77,7 @@ def read_label_column(path: Path) -> NDArray[Any]:
         rows = [(number, cells_of(line, ",")) for number, line in lines]
     if not rows or any(width_of(cells) != 1 for _, cells in rows):
         raise UsageError(f"{path}: a file of labels must have exactly one column")
-    if rows[0][1][0].lower() in ("label", "labels", "class", "target", "y"):
+    if rows[0][1][0].lower() in LABEL_NAMES:
         del rows[0]
     labels = _labels([cells[0] for _, cells in rows], [number for number, _ in rows], path)
     if labels is None:

@@ -50,15 +50,15 @@ def named_under(prefix: str, arrays: Tensors) -> Tensors:
 class Problem:
     """The starting weights, and every step's batch as `x` (steps, B, H, W, C) and `labels` (steps, B)."""
 
-    def __init__(self, folder: Path = Path()) -> None:
-        about, inputs = json.loads((folder / PROBLEM).read_text()), load(folder / INPUTS)
+    def __init__(self) -> None:
+        about, inputs = json.loads(Path(PROBLEM).read_text()), load(Path(INPUTS))
         self.framework: str = about["framework"]
         self.recipe: str = about["recipe"]
         self.precision: str = about["precision"]
         self.schedule_steps: int = about["schedule_steps"]
         self.weights = named_under("weights/", inputs)
         self.x, self.labels = inputs["x"], inputs["labels"]
-        self.test_x, self.test_labels = inputs["test_x"], inputs["test_labels"]
+        self.test_x = inputs["test_x"]
 
     def batches(self) -> list[tuple[Array, Array]]:
         """Each step's inputs and labels, cut into one half a replica along a new first axis."""

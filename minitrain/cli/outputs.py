@@ -1,0 +1,26 @@
+"""Check where a command is asked to write, before it does any work."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from minitrain.errors import UsageError
+
+_ADVICE = "choose another --out, or use --overwrite"
+
+
+def claim_file(out: Path, overwrite: bool, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
+    """A file that `is_ours`, such as an earlier report, may be replaced without asking."""
+    if out.exists() and not out.is_file():
+        raise UsageError(f"{out} is not a file; give --out a file's name")
+    if out.exists() and not (overwrite or is_ours(out)):
+        raise UsageError(f"{out} exists; {_ADVICE}")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def claim_folder(out: Path, overwrite: bool) -> Path:
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"{out} is a file, so it cannot hold the run folders")
+    out.mkdir(parents=True, exist_ok=True)
+    if any(out.iterdir()) and not overwrite:
+        raise UsageError(f"{out} is not empty; {_ADVICE}")
+    return out
