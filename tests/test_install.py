@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_works_without_the_source_tree():
-    leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+    leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__", "ruff.toml")
     for name in ("minitrain", "assignments"):
         shutil.copytree(ROOT / name, Path("source", name), ignore=leftovers)
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):

@@ -13,6 +13,7 @@ from minitrain.comm.errors import exit_now, flush_output, last_words
 
 _ASK, _ANSWER, _FAILURE = 1, 2, 3
 _POLL_SECONDS = 0.1
+_TURN_SECONDS = 2.0  # How long rank 0 has to report a failure for the others.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Watchdog:
         try:
             if self._comm.rank != 0 and self.threaded:
                 self._send((cause, status), 0, _FAILURE)
-                time.sleep(2 + min(self._comm.rank, 8) / 2)  # If rank 0 is frozen, the others take turns.
+                time.sleep(
+                    _TURN_SECONDS + min(self._comm.rank, 8) / 2
+                )  # If rank 0 is frozen, the others take turns.
         finally:
             self._abort(cause, status)
 
@@ -78,6 +81,7 @@ class Watchdog:
             time.sleep(0.001)
 
     def _serve(self) -> None:
+        looked = time.monotonic()
         while not self._stop.wait(_POLL_SECONDS):
             if os.getppid() != self._launcher:
                 last_words(f"minitrain: error: rank {self._comm.rank} ends because its launcher is gone")
@@ -85,12 +89,15 @@ class Watchdog:
             while (message := self._poll()) is not None:
                 source, tag, content = message
                 if tag == _FAILURE:
-                    self._abort(*content)
+                    # After a freeze the sender has spoken for itself: Open MPI thaws a rank to end it.
+                    if time.monotonic() - looked < _TURN_SECONDS:
+                        self._abort(*content)
                 elif tag == _ASK:
                     answer = replace(self.status, stack=frames.stack(frames.main_frame()))
                     self._send((content, answer), source, _ANSWER)
                 elif content[0] == self._question:
                     self.answers[source] = content[1]
+            looked = time.monotonic()
 
     def _abort(self, cause: str, status: int) -> NoReturn:
         with self._aborting:
