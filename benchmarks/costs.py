@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.time_minitrain import make_trainer, seconds_a_step
+from benchmarks.time_minitrain import TimedTrainer, make_trainer, seconds_a_step
 from benchmarks.timing import RANKS, median_seconds
 from benchmarks.two_hosts import two_hosts
 from minitrain import Communicator
@@ -99,15 +99,24 @@ def buckets() -> str:
 
 
 def overlapping() -> str:
+    """A trial at one batch size finds the size at which compute takes as long as communication."""
+
+    def trainer(stage: str, batch_size: int, overlap: bool) -> TimedTrainer:
+        return make_trainer("mlp", 4, stage=stage, hidden=(1024,) * 8, batch_size=batch_size, overlap=overlap)
+
+    def ms_communicating(trainer: TimedTrainer) -> float:
+        return 1e3 * sum(t.seconds for t in trainer.comm.traffic.values()) / trainer._position.step
+
     lines = []
     for stage in ("ddp", "zero3"):
-        model = {"stage": stage, "hidden": (1024,) * 8, "batch_size": 1024 if stage == "ddp" else 1536}
-        plain, overlapped = (make_trainer("mlp", 4, overlap=overlap, **model) for overlap in (False, True))
+        trial = trainer(stage, 2048, False)
+        whole, waiting = 1e3 * median_seconds(trial.step, 1), ms_communicating(trial)
+        batch_size = trial.comm.all_gather_objects(round(32 * waiting / (whole - waiting)) * 64)[0]
+        plain, overlapped = (trainer(stage, batch_size, overlap) for overlap in (False, True))
         ms = in_turn({"plain": plain.step, "overlapped": overlapped.step}, rounds=2, count=2)
-        waiting = 1e3 * sum(t.seconds for t in plain.comm.traffic.values()) / plain._position.step
         lines.append(
-            f"{stage}: {ms['plain']:.0f} ms a step, {waiting:.0f} of them communicating; "
-            f"{ms['overlapped']:.0f} with --overlap: {ms['plain'] / ms['overlapped']:.2f}×"
+            f"{stage} at batch {batch_size}: {ms['plain']:.0f} ms a step, {ms_communicating(plain):.0f} of them "
+            f"communicating; {ms['overlapped']:.0f} with --overlap: {ms['plain'] / ms['overlapped']:.2f}×"
         )
     return "\n".join(lines)
 
@@ -133,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*ON_RANKS, "start_up"], default=[*ON_RANKS, "start_up"])
     parser.add_argument("--ranks", type=int, default=RANKS)
-    parser.add_argument("--rate", default="1gbit", help="of the link on which --overlap is measured")
+    parser.add_argument("--rate", default="200mbit", help="of the link on which --overlap is measured")
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_rank:

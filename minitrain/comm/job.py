@@ -26,7 +26,6 @@ class Job:
     def __init__(self) -> None:
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.ranks_on_machine = 1
-        self._oversubscribed = False
         self._joined = self.size == 1
 
     def duplicate(self, mpi_comm: Any, timeout: float) -> Any:
@@ -58,8 +57,7 @@ class Job:
     ) -> None:
         """Poll rather than block, which allows a deadline, signal handlers, and giving up the core.
 
-        Spinning answers soonest, but takes the core from a rank that has work to do. So spin only briefly,
-        and when ranks outnumber cores only while data is moving.
+        Spinning answers soonest, but takes the core from a rank that has work to do. So spin only briefly.
         """
         if self.size == 1:
             MPI.Request.Waitall(requests)
@@ -68,16 +66,17 @@ class Job:
         if MPI.Request.Testall(requests):
             return
         in_background = threading.current_thread() is not threading.main_thread()
-        spin = 0.0 if in_background or (self._oversubscribed and not transferring) else _SPIN_SECONDS
         start = time.monotonic()
         while not MPI.Request.Testall(requests):
             waited = time.monotonic() - start
-            if waited < spin:
-                os.sched_yield()
-            elif waited < _SLOW_SECONDS:
-                time.sleep(_NAP_SECONDS)
-            else:
+            if waited >= _SLOW_SECONDS:
                 return self._wait_long(requests, call, absent, timeout, transferring)
+            if in_background:  # Every look interrupts the main thread's work, so look less as time goes on.
+                time.sleep(min(waited / 10, 10 * _NAP_SECONDS))
+            elif waited < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP_SECONDS)
 
     def all_are_failing(self, seconds: float) -> bool:
         """Whether every other rank calls this too, within `seconds`."""
@@ -97,7 +96,6 @@ class Job:
     def _join(self, timeout: float) -> None:
         world = MPI.COMM_WORLD
         self.ranks_on_machine = world.Split_type(MPI.COMM_TYPE_SHARED).size
-        self._oversubscribed = self.ranks_on_machine > _cores()
         self._meeting = world.Dup()
         self._watchdog = Watchdog(world.Dup())
         self._ending = Ending(self._watchdog, world.Dup(), timeout)
@@ -140,13 +138,6 @@ class Job:
             raise
         finally:
             watchdog.status = Status()
-
-
-def _cores() -> int:
-    """The cores that this machine's ranks share. The launcher's mask counts, since it may pin each rank."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
-    return os.cpu_count() or 1
 
 
 @cache

@@ -31,10 +31,10 @@ class Link:
 
     def exchange(self, sends: Sequence[tuple[Array, int]], receives: Sequence[tuple[Array, int]]) -> None:
         """Send and receive these (array, rank) pairs, all at once, so that their order cannot deadlock."""
-        requests = [self.mpi_comm.Irecv(as_bytes(array), source, _TAG) for array, source in receives]
-        for array, destination in sends:
-            requests.append(self.mpi_comm.Isend(as_bytes(array), destination, _TAG))
-            self.bytes_sent += array.nbytes
+        # Sends first: otherwise the handshake for one direction can queue behind the other's data.
+        requests = [self.mpi_comm.Isend(as_bytes(array), destination, _TAG) for array, destination in sends]
+        requests += [self.mpi_comm.Irecv(as_bytes(array), source, _TAG) for array, source in receives]
+        self.bytes_sent += sum(array.nbytes for array, _ in sends)
         self.wait(requests)
 
     def send(self, array: Array, destination: int) -> None:
