@@ -4,6 +4,7 @@ import numpy as np
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.bands import band_blocks, convolve, correlate
 from minitrain.nn.channels import channel_sum, spread
 from minitrain.nn.layer import Context, Layer, unused_gradient
 from minitrain.nn.parameter import Parameter
@@ -69,8 +70,12 @@ class Conv2d(Layer):
         columns = window_count(x.shape[2], size, self.stride, padding[1])
         weights = self.weight.data.reshape(-1, out_channels)
         y = np.empty((len(x), rows, columns, out_channels), x.dtype)
-        for images, patches in patch_blocks(x, size, self.stride, padding):
-            np.matmul(patches, weights, out=y[images].reshape(-1, out_channels))
+        if self.stride == 1 and in_channels >= out_channels:  # The same sum, with less copying.
+            for images, bands in band_blocks(x, size, padding):
+                convolve(bands, self.weight.data, out=y[images])
+        else:
+            for images, patches in patch_blocks(x, size, self.stride, padding):
+                np.matmul(patches, weights, out=y[images].reshape(-1, out_channels))
         if self.bias is not None:
             y += spread(self.bias.data, y)
         return y, x  # The patches are K² times larger than x, and quick to rebuild.
@@ -111,14 +116,12 @@ class Conv2d(Layer):
         Input pixel p meets output pixel p − i through W[i], so dx is dy convolved with the flipped kernel,
         and the flipped dW pairs the same patches of dy with x. One patch matrix serves both.
         """
-        size, _, in_channels, out_channels = self.weight.shape
         vertical, horizontal = self.padding_for(x)
-        flipped = self.weight.data[::-1, ::-1].transpose(0, 1, 3, 2).reshape(-1, in_channels)
+        flipped = self.weight.data[::-1, ::-1].transpose(0, 1, 3, 2).copy()
         dflipped: Array = np.zeros(flipped.shape, dy.dtype)
         dx = np.empty(x.shape, dy.dtype)
-        for images, patches in patch_blocks(dy, size, 1, (vertical[::-1], horizontal[::-1])):
-            np.matmul(patches, flipped, out=dx[images].reshape(-1, in_channels))
-            dflipped += patches.T @ x[images].reshape(-1, in_channels)
-        dflipped = dflipped.reshape(size, size, out_channels, in_channels)
+        for images, bands in band_blocks(dy, self.kernel_size, (vertical[::-1], horizontal[::-1])):
+            convolve(bands, flipped, out=dx[images])
+            dflipped += correlate(bands, x[images])
         self.weight.grad += dflipped[::-1, ::-1].transpose(0, 1, 3, 2)
         return dx

@@ -24,7 +24,7 @@ def window_count(length: int, size: int, stride: int, padding: tuple[int, int] =
     return (length + sum(padding) - size) // stride + 1
 
 
-def _runs(x: Array) -> Array:
+def as_runs(x: Array) -> Array:
     """x with its last axis, which must be contiguous, fused into one element."""
     return x.view(f"V{x.shape[-1] * x.itemsize}")
 
@@ -60,7 +60,7 @@ def patch_blocks(x: Array, size: int, stride: int, padding: Padding) -> Iterator
         buffer = np.empty(shape, x.dtype)
         patches = buffer.reshape(-1, length)
     if channels > 1 or stride == 1:
-        buffer, windows = _runs(buffer), _runs(windows)
+        buffer, windows = as_runs(buffer), as_runs(windows)
 
     for start in range(0, count, block):
         images = slice(start, min(start + block, count))
@@ -76,7 +76,7 @@ def stack_windows(x: Array, size: int, stride: int) -> Array:
     rows, columns = window_count(x.shape[1], size, stride), window_count(x.shape[2], size, stride)
     stack = np.empty((size * size, len(x), rows, columns, x.shape[3]), x.dtype)
     for index, pixels in enumerate(stack):
-        _runs(pixels)[...] = _runs(_at_offset(x, *divmod(index, size), stride, rows, columns))
+        as_runs(pixels)[...] = as_runs(_at_offset(x, *divmod(index, size), stride, rows, columns))
     return stack
 
 
@@ -88,7 +88,7 @@ def unstack_windows(stack: Array, shape: tuple[int, ...], size: int, stride: int
     for index, pixels in enumerate(stack):
         target = _at_offset(x, *divmod(index, size), stride, rows, columns)
         if stride >= size:  # No two windows share a pixel, so a copy will do.
-            _runs(target)[...] = _runs(np.ascontiguousarray(pixels))
+            as_runs(target)[...] = as_runs(np.ascontiguousarray(pixels))
         else:
             target += pixels
     return x

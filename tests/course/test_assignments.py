@@ -69,6 +69,8 @@ def test_the_reference_may_use_helpers_that_the_starter_lacks(starter, grade):
 
 def test_tuned_twins_are_not_in_the_starters(starter):
     assert "def " not in (starter(2) / "minitrain/nn/windows.py").read_text()
+    bands = starter(2) / "minitrain/nn/bands.py"
+    assert not bands.exists() or "def " not in bands.read_text()
     assert "def " not in (starter(4) / "minitrain/comm/ordered.py").read_text()
     assert "def " not in (starter(7) / "minitrain/parallel/overlap.py").read_text()
     assert not (starter(6) / "minitrain/parallel/zero3.py").exists()

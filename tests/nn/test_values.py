@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minitrain import nn
-from minitrain.nn import windows
+from minitrain.nn import bands, windows
 from minitrain.nn.half import narrow, widen
 from minitrain.nn.mixed_precision import with_storage
 
@@ -31,6 +31,7 @@ def test_convolution_equals_the_plain_loops(channels, size, stride, pad, side):
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 def test_convolution_in_blocks_that_do_not_divide_the_batch(monkeypatch, channels, padding):
     monkeypatch.setattr(windows, "_BLOCK_BYTES", 6000)
+    monkeypatch.setattr(bands, "_BLOCK_BYTES", 6000)
     x = np.random.default_rng(0).standard_normal((11, 4, 5, channels))
     layer = nn.Conv2d(channels, 2, 3, padding=padding)
     nn.check_gradients(layer, x)
