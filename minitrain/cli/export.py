@@ -12,7 +12,7 @@ from minitrain.train.run_folder import read_config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
     parser.add_argument(
-        "--to", type=Path, required=True, metavar="FILE.safetensors", help="the file to write"
+        "--to", "--out", type=Path, required=True, metavar="FILE.safetensors", help="the file to write"
     )
     parser.add_argument("--ema", action="store_true", help="the averaged weights of a run with --ema")
     parser.add_argument("--overwrite", action="store_true", help="replace a file that is no earlier export")

@@ -45,10 +45,11 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
             inputs = on_each_rank(comm, lambda: data.load_inputs(args.data))
     if (found := list(inputs.images.shape[1:])) != config["image_shape"]:
         raise UsageError(f"the model takes images of shape {config['image_shape']}, but these are {found}")
-    outputs = trained_model(args.run, config, comm).predict(inputs.images)
+    trainer = trained_model(args.run, config, comm)
+    outputs = trainer.predict(inputs.images)
 
     def write() -> None:
-        print(f"Data: {inputs.description}", file=sys.stderr)
+        print(f"Data: {inputs.description}\nWeights: after step {trainer._position.step}", file=sys.stderr)
         table = _table(outputs, inputs, config["class_names"])
         if args.out:
             write_text(args.out, table)

@@ -84,6 +84,11 @@ class Display:
             self.say(
                 "One unit is most of this model, so the peak falls less than the state; try a deeper one."
             )
+        if work.exact or work.rounds > 1:
+            who = "--exact" if work.exact else "ZeRO-2 or 3"
+            self.say(
+                f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} reduces each."
+            )
         if summary["samples_per_second"]:
             self.say(f"\nThroughput: {summary['samples_per_second']:,.0f} samples/s")
         self.say(f"Weights SHA-256: {summary['weights_sha256']}")

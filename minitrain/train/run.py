@@ -165,9 +165,12 @@ class Run:
     def _stop(self, received: signal.Signals) -> None:
         if self.display:
             self.display.close()
+            steps = (
+                "" if self.settings.steps is None else f" --steps {self.last_step}"
+            )  # It is not inherited.
             self.display.say(
                 f"Stopped by {received.name} after step {self.saved_step}. "
-                f"Go on with --resume {shlex.quote(str(self.path))}"
+                f"Go on with --resume {shlex.quote(str(self.path))}{steps}"
             )
         self.comm.barrier()
         raise Stopped(128 + received)

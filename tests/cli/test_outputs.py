@@ -1,6 +1,9 @@
 """Where commands write, and what they say when they cannot."""
 
 import errno
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,3 +32,12 @@ def test_a_full_disk_is_a_failure_but_a_wrong_path_is_bad_input(code, status, mo
     monkeypatch.setattr(data, "run", fail)
     assert main(["data", "fetch", "mnist"]) == status
     assert "the cause" in capsys.readouterr().err
+
+
+def test_a_reader_that_has_left_is_no_error_to_print():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "minitrain", "plan", "--parameters", "1e9"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, "")

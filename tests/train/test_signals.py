@@ -119,9 +119,9 @@ raise SystemExit(main("zero3", ["--data", "fake", "--out", "run"]))
     assert not Path("run").exists()
 
 
-def signalled(method, step, times=1):
+def signalled(method, step, times=1, **settings):
     """A tiny Trainer that gets SIGINT when `method` is called with so many steps done."""
-    trainer = tiny.trainer()
+    trainer = tiny.trainer(**settings)
     plain = getattr(trainer, method)
 
     def with_signal(*arguments, **options):
@@ -151,6 +151,12 @@ def test_a_signal_with_no_step_left_lets_the_run_finish(method, done):
     signalled(method, done).fit("run")
     tiny.trainer().fit("unbroken")
     assert outcome("run") == outcome("unbroken")
+
+
+def test_the_advice_keeps_the_runs_length(capsys):
+    with pytest.raises(Stopped):
+        signalled("step", 0, steps=3).fit("run")
+    assert "Go on with --resume run --steps 3\n" in capsys.readouterr().out
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step(monkeypatch):
