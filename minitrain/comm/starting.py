@@ -1,4 +1,4 @@
-"""Starting MPI is a collective too. Under MPICH it waits for ever for a rank that has already died."""
+"""Starting MPI is a collective too. It may wait for ever for a rank that has already died."""
 
 import ctypes
 import os
@@ -13,6 +13,7 @@ from minitrain.comm.errors import last_words
 LEAST_TIMEOUT = 10.0  # While starting, ranks may be seconds apart just from importing.
 _LOOK_SECONDS = 0.5
 _RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+_HELPERS = ("hydra_pmi_proxy", "prte")  # MPICH's, and Open MPI's prterun and prted.
 
 
 def under_mpirun() -> bool:
@@ -56,7 +57,8 @@ def _watch(started: threading.Event, timeout: float) -> None:
     waited, deadline = 0.0, max(timeout, LEAST_TIMEOUT)
     while not started.wait(_LOOK_SECONDS):
         waited += _LOOK_SECONDS
-        if _a_rank_is_gone():
+        # Look twice, since a missing rank may be one that is still being launched.
+        if _a_rank_is_gone() and not started.wait(_LOOK_SECONDS) and _a_rank_is_gone():
             cause = "a rank ended before it had made its Communicator, so the job ends"
         elif waited >= deadline:
             cause = (
@@ -71,14 +73,13 @@ def _watch(started: threading.Event, timeout: float) -> None:
 
 
 def _a_rank_is_gone() -> bool:
-    """MPICH's launcher has one helper on each machine, and one child of that helper for each rank."""
+    """A launcher has one helper on each machine, and one child of that helper for each rank."""
     import psutil
 
-    expected = os.environ.get("MPI_LOCALNRANKS", "")
+    expected = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            if parent.name().startswith("hydra_pmi_proxy") and expected.isdigit():
-                return sum(child.status() != psutil.STATUS_ZOMBIE for child in parent.children()) < int(
-                    expected
-                )
+            if parent.name().startswith(_HELPERS) and expected.isdigit():
+                alive = [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+                return len(alive) < int(expected)
     return False

@@ -77,10 +77,12 @@ def test_a_killed_rank_ends_the_job(name):
 
 @pytest.mark.parametrize("ending", ["raise ValueError", pytest.param("raise SystemExit", marks=slow)])
 def test_a_rank_that_ends_before_it_starts_mpi_ends_the_job(ending):
-    program = f"""from minitrain import Communicator
+    program = f"""import time
+from minitrain import Communicator
 from minitrain.comm.starting import launched_rank
 if launched_rank() == 1:
     {ending}
+time.sleep(1)  # Open MPI notices by itself only if another rank has started MPI already.
 Communicator().barrier()
 """
     job = run_program(3, program)
