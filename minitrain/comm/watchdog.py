@@ -62,9 +62,8 @@ class Watchdog:
         try:
             if self._comm.rank != 0 and self.threaded:
                 self._send((cause, status), 0, _FAILURE)
-                time.sleep(
-                    _TURN_SECONDS + min(self._comm.rank, 8) / 2
-                )  # If rank 0 is frozen, the others take turns.
+                # If rank 0 is frozen, the others take turns.
+                time.sleep(_TURN_SECONDS + min(self._comm.rank, 8) / 2)
         finally:
             self._abort(cause, status)
 
