@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.time_minitrain import make_trainer, seconds_a_step
+from benchmarks.time_minitrain import make_trainer
 from benchmarks.timing import RANKS, median_seconds
 from benchmarks.two_hosts import two_hosts
 from minitrain import Communicator, Trainer
@@ -48,9 +48,10 @@ def scaling() -> str:
     lines = []
     for name, (workload, setting, usual, tenfold) in cases.items():
         fixed = {"batch_size": 32} if setting == "arch" else {}
-        small, large = (
-            1e3 * seconds_a_step(workload, 3, **fixed, **{setting: v})[0] for v in (usual, tenfold)
-        )
+        steps = {
+            size: make_trainer(workload, 4, **fixed, **{setting: size}).step for size in (usual, tenfold)
+        }
+        small, large = in_turn(steps, rounds=3, count=1).values()
         lines.append(f"{name} × 10: {small:.1f} to {large:.1f} ms a step, × {large / small:.1f}")
     return "\n".join(lines)
 

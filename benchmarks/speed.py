@@ -1,9 +1,7 @@
 """Time minitrain's stages and meshes beside PyTorch and JAX, in turn, on 2 ranks of one thread each."""
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from typing import Any
@@ -12,7 +10,8 @@ import numpy as np
 from tabulate import tabulate
 from threadpoolctl import threadpool_info
 
-from benchmarks.timing import GPT_BATCH, GPTS, RANKS, VOCABULARY, WORKLOADS, median_seconds, results
+from benchmarks.timing import GPT_BATCH, GPTS, RANKS, VOCABULARY, WORKLOADS, median_seconds
+from benchmarks.turns import take_turns
 from minitrain import nn
 from minitrain.comm.supervision.spawn import find_mpirun
 from minitrain.machine import prepare_process
@@ -20,8 +19,8 @@ from minitrain.recipes.catalogue import recipe_settings
 from minitrain.recipes.images import IMAGE_RECIPES
 
 STAGES = ["ddp", "zero1", "zero2", "zero3"]
-_ON_IMAGES = {"minitrain": STAGES, "torch": ["DDP", "ZeRO", "FSDP2"], "jax": []}
-# For each workload, the arguments of each benchmarks.time_* program. Ours are in lower case.
+_ON_IMAGES = {"minitrain": STAGES, "torch": ["DDP", "ZeRO", "FSDP2"], "jax": ["JAX"]}
+# For each workload, the variants that each benchmarks.time_* program runs. Ours are in lower case.
 PROGRAMS = dict.fromkeys(WORKLOADS, _ON_IMAGES) | {
     "haiku-resnet": {"minitrain": ["fp32", "fp16"]},
     "gpt": {
@@ -75,35 +74,31 @@ def flops_a_step(workload: str) -> float:
     return float(batch_size * (3 * sum(products) - products[0]))
 
 
-def measure(workload: str, rounds: int, framework_python: str) -> dict[str, list[dict[str, Any]]]:
-    """The programs take turns, so that a machine whose speed drifts treats them alike."""
-    on_ranks = [find_mpirun(), "-n", str(RANKS), sys.executable]
-    commands = [
-        [
-            *(on_ranks if name == "minitrain" else [framework_python]),
-            "-m",
-            f"benchmarks.time_{name}",
-            workload,
-            *modes,
-        ]
-        for name, modes in PROGRAMS[workload].items()
-    ]
-    found = defaultdict(list)
-    for command in commands * rounds:
-        job = subprocess.run(
-            command, capture_output=True, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"}
-        )
-        if job.returncode:
-            raise SystemExit(f"{' '.join(command)} failed:\n{job.stderr}")
-        for result in results(job.stdout):
-            found[result["name"]].append(result)
-    return found
+def commands_for(workload: str, framework_python: str) -> dict[str, list[str]]:
+    commands = {}
+    for program, variants in PROGRAMS[workload].items():
+        ours = program == "minitrain"
+        python = [find_mpirun(), "-n", str(RANKS), sys.executable] if ours else [framework_python]
+        for variant in variants:
+            commands[variant] = [*python, "-m", f"benchmarks.time_{program}", workload, variant]
+    return commands
+
+
+def judged(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], target: float) -> dict[str, str]:
+    """The ratio of throughputs is taken within each round, whose turns are seconds apart at most."""
+    ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
+    low, median, high = np.percentile(ratios, [25, 50, 75])
+    return {
+        "median": f"{median:.2f}×",
+        "quartiles": f"{low:.2f} to {high:.2f}",
+        "target": f"{target:.2g}{', MISSED' * bool(median < target)}",
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
         "--framework-python", default=sys.executable, help="one that has torch, jax and optax"
     )
@@ -114,14 +109,13 @@ def main() -> None:
     versions: set[str] = set()
     for workload in args.only:
         print(f"timing {workload}", file=sys.stderr, flush=True)
-        found = measure(workload, args.rounds, args.framework_python)
+        found = take_turns(commands_for(workload, args.framework_python), args.rounds)
         seconds = {name: statistics.median(run["seconds"] for run in runs) for name, runs in found.items()}
         busy = flops_a_step(workload) / (RANKS * rate)
-        versions |= {runs[0]["version"] for runs in found.values() if "version" in runs[0]}
-        named = seconds | {"fastest stage": min(seconds.get(stage, np.inf) for stage in STAGES)}
+        versions |= {runs[0]["version"] for runs in found.values() if runs[0]["version"]}
+        fastest = min(STAGES, key=lambda stage: seconds.get(stage, np.inf))
         for ours, theirs, target in TARGETS[workload]:
-            ratio = named[theirs] / named[ours]
-            verdict = {"measured": f"{ratio:.2f}×", "target": f"{target:.2g}{', MISSED' * (ratio < target)}"}
+            verdict = judged(found.get(ours) or found[fastest], found[theirs], target)
             tables["Throughput ratios"].append(
                 {"workload": workload, "of": f"{ours} over {theirs}"} | verdict
             )
@@ -131,7 +125,8 @@ def main() -> None:
             },
             "Share of the sgemm rate": {name: f"{busy / time:.0%}" for name, time in seconds.items()},
             "Peak MB a rank": {
-                name: f"{max(r['megabytes'] for r in runs):.0f}" for name, runs in found.items()
+                name: f"{runs[-1]['megabytes'] * runs[-1]['processes'] / RANKS:.0f}"
+                for name, runs in found.items()
             },
         }
         for title, row in rows.items():

@@ -1,4 +1,4 @@
-"""Time jitted JAX on two CPU devices of one process, on a batch that is already in memory: WORKLOAD."""
+"""Time jitted JAX on two CPU devices of one process, on a batch that is already in memory: WORKLOAD"""
 
 import math
 import os
@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.timing import RANKS, WORKLOADS, emit, median_seconds, peak_megabytes
+from benchmarks.timing import RANKS, WORKLOADS
+from benchmarks.turns import Clock
 
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={RANKS}"
 
@@ -54,7 +55,7 @@ def network(recipe: str, hidden: tuple[int, ...] | None, weight: Callable[..., A
 
 
 def main(workload: str) -> None:
-    recipe, shape, batch_size, hidden, count = WORKLOADS[workload]
+    recipe, shape, batch_size, hidden, steps_a_turn = WORKLOADS[workload]
     rng = np.random.default_rng(0)
     x = jnp.asarray(rng.random((RANKS, batch_size // RANKS, *shape), np.float32))
     labels = jnp.asarray(rng.integers(0, 10, x.shape[:2]))
@@ -88,8 +89,7 @@ def main(workload: str) -> None:
         nonlocal state
         state = jax.block_until_ready(compiled(state, x, labels))
 
-    seconds = median_seconds(step, count)
-    emit(name="JAX", seconds=seconds, megabytes=peak_megabytes() / RANKS, version=f"jax {jax.__version__}")
+    Clock(steps_a_turn, reports=True, processes=1, version=f"jax {jax.__version__}").run(step)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,16 @@
-"""Time whole runs of minitrain, with data loading, guards and logging: WORKLOAD VARIANT…, under mpirun."""
+"""Time whole runs of minitrain, with data loading, guards and logging: WORKLOAD VARIANT, under mpirun."""
 
 import contextlib
 import io
-import statistics
 import sys
 import tempfile
-import time
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import (
-    GPT_BATCH,
-    GPTS,
-    PIPELINE_MICRO_BATCHES,
-    VOCABULARY,
-    WORKLOADS,
-    emit,
-    peak_megabytes,
-)
-from minitrain import Trainer, models, nn
+from benchmarks.timing import GPT_BATCH, GPTS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY, WORKLOADS
+from benchmarks.turns import Clock
+from minitrain import Communicator, Trainer, models, nn
 from minitrain.data import Dataset
 from minitrain.recipes.catalogue import recipe_settings
 from minitrain.recipes.images import IMAGE_RECIPES
@@ -59,24 +49,18 @@ def _gpt_trainer(workload: str, steps: int, schedule: Any, **changes: Any) -> Tr
     )
 
 
-def seconds_a_step(workload: str, count: int, **changes: Any) -> tuple[float, int]:
-    """The median, and this process's rank."""
-    warm_up = max(2, count // 5)
-    times: list[float] = []
+def main(workload: str, variant: str) -> None:
+    clock = Clock((WORKLOADS | GPTS)[workload][4], Communicator().rank == 0, RANKS)
 
-    def clock(updates: int) -> float:
-        """A schedule is asked once a step, so an interval holds all that `fit` does for one."""
-        times.append(time.perf_counter())
+    def schedule(updates: int) -> float:
+        """It is asked once a step, so from one tick to the next lies all that `fit` does for one."""
+        clock.tick()
         return 1e-3
 
-    trainer = make_trainer(workload, warm_up + count + 1, clock, **changes)
+    trainer = make_trainer(workload, clock.ticks, schedule, **VARIANTS[variant])
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         trainer.fit(out)
-    return statistics.median(b - a for a, b in pairwise(times[warm_up:])), trainer.comm.rank
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        seconds, rank = seconds_a_step(sys.argv[1], (WORKLOADS | GPTS)[sys.argv[1]][4], **VARIANTS[name])
-        if rank == 0:
-            emit(name=name, seconds=seconds, megabytes=peak_megabytes())
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Time PyTorch over gloo, on a batch that is already in memory: WORKLOAD MODE…"""
+"""Time PyTorch over gloo, on a batch that is already in memory: WORKLOAD MODE"""
 
 import math
 import os
@@ -16,7 +16,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional
 
-from benchmarks.timing import RANKS, WORKLOADS, emit, median_seconds, peak_megabytes
+from benchmarks.timing import GPTS, RANKS, WORKLOADS
+from benchmarks.turns import Clock
+
+Step = Callable[[], None]
 
 
 class Block(nn.Module):
@@ -57,8 +60,8 @@ def make_model(recipe: str, shape: tuple[int, ...], hidden: tuple[int, ...] | No
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
-def time_mode(workload: str, mode: str) -> float:
-    recipe, shape, batch_size, hidden, count = WORKLOADS[workload]
+def make_step(workload: str, mode: str) -> Step:
+    recipe, shape, batch_size, hidden, _ = WORKLOADS[workload]
     model: Any = make_model(recipe, shape, hidden)
     x = torch.rand(batch_size // RANKS, shape[2], *shape[:2])
     labels = torch.randint(10, (len(x),))
@@ -86,22 +89,15 @@ def time_mode(workload: str, mode: str) -> float:
         functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
 
-    return median_seconds(step, count)
+    return step
 
 
-def time_modes(timer: Callable[[str, str], float], workload: str, modes: list[str]) -> None:
+def time_on_ranks(make: Callable[[str, str], Step], workload: str, mode: str) -> None:
     def on_rank(rank: int, rendezvous: str) -> None:
         torch.set_num_threads(1)
         dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
-        for mode in modes:
-            seconds = timer(workload, mode)
-            if rank == 0:
-                emit(
-                    name=mode,
-                    seconds=seconds,
-                    megabytes=peak_megabytes(),
-                    version=f"torch {torch.__version__}",
-                )
+        clock = Clock((WORKLOADS | GPTS)[workload][4], rank == 0, RANKS, f"torch {torch.__version__}")
+        clock.run(make(workload, mode))
         dist.destroy_process_group()
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
@@ -110,4 +106,4 @@ def time_modes(timer: Callable[[str, str], float], workload: str, modes: list[st
 
 
 if __name__ == "__main__":
-    time_modes(time_mode, sys.argv[1], sys.argv[2:])
+    time_on_ranks(make_step, *sys.argv[1:])

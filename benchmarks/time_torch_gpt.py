@@ -1,4 +1,4 @@
-"""Time PyTorch on the GPT, with fused attention and AdamW, over gloo: WORKLOAD MODE…"""
+"""Time PyTorch on the GPT, with fused attention and AdamW, over gloo: WORKLOAD MODE"""
 
 import sys
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
-from benchmarks.time_torch import time_modes
-from benchmarks.timing import GPT_BATCH, GPTS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY, median_seconds
+from benchmarks.time_torch import Step, time_on_ranks
+from benchmarks.timing import GPT_BATCH, GPTS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY
 
 
 class Block(nn.Module):
@@ -51,9 +51,9 @@ def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def time_mode(workload: str, mode: str) -> float:
+def make_step(workload: str, mode: str) -> Step:
     """PyTorch's pipelines take no tied weights, so there the head is its own."""
-    layers, heads, width, context, count = GPTS[workload]
+    layers, heads, width, context, _ = GPTS[workload]
     blocks = [Block(width, heads, separate=mode == "DTensor") for _ in range(layers)]
     first, head = Embeddings(width, context), nn.Linear(width, VOCABULARY, bias=False)
     if mode != "Pipelining":
@@ -88,8 +88,8 @@ def time_mode(workload: str, mode: str) -> float:
         passes()
         optimizer.step()
 
-    return median_seconds(step, count)
+    return step
 
 
 if __name__ == "__main__":
-    time_modes(time_mode, sys.argv[1], sys.argv[2:])
+    time_on_ranks(make_step, *sys.argv[1:])

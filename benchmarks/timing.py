@@ -1,9 +1,8 @@
 """What every timed program shares: the workloads, the clock and the result line."""
 
-import ctypes
-import gc
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,17 +10,17 @@ from typing import Any
 
 RANKS = 2
 
-# name: (recipe, image shape, global batch, hidden widths, timed steps)
+# name: (recipe, image shape, global batch, hidden widths, steps a turn)
 WORKLOADS: dict[str, tuple[str, tuple[int, int, int], int, tuple[int, ...] | None, int]] = {
-    "mlp": ("mlp", (28, 28, 1), 60, (256,), 150),
-    "wide-mlp": ("mlp", (28, 28, 1), 256, (2048,) * 4, 5),
-    "xla-convnet": ("xla-convnet", (28, 28, 1), 256, None, 25),
-    "flax-cnn": ("flax-cnn", (28, 28, 1), 128, None, 12),
-    "mlx-resnet": ("mlx-resnet", (32, 32, 3), 128, None, 4),
-    "haiku-resnet": ("haiku-resnet", (32, 32, 3), 128, None, 3),
+    "mlp": ("mlp", (28, 28, 1), 60, (256,), 50),
+    "wide-mlp": ("mlp", (28, 28, 1), 256, (2048,) * 4, 1),
+    "xla-convnet": ("xla-convnet", (28, 28, 1), 256, None, 6),
+    "flax-cnn": ("flax-cnn", (28, 28, 1), 128, None, 3),
+    "mlx-resnet": ("mlx-resnet", (32, 32, 3), 128, None, 1),
+    "haiku-resnet": ("haiku-resnet", (32, 32, 3), 128, None, 1),
 }
-# name: (layers, heads, width, context, timed steps)
-GPTS = {"gpt": (4, 4, 128, 64, 20), "large-gpt": (6, 6, 384, 256, 2)}
+# name: (layers, heads, width, context, steps a turn)
+GPTS = {"gpt": (4, 4, 128, 64, 3), "large-gpt": (6, 6, 384, 256, 1)}
 VOCABULARY, GPT_BATCH, PIPELINE_MICRO_BATCHES = 65, 12, 4
 
 
@@ -38,19 +37,16 @@ def median_seconds(step: Callable[[], object], count: int) -> float:
 
 
 def peak_megabytes() -> float:
-    """This process's peak resident memory since the last call. Linux only; NaN elsewhere."""
+    """This process's peak resident memory. Linux only; NaN elsewhere."""
     try:
         peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # Or the next measurement would start from this one's peak.
-        Path("/proc/self/clear_refs").write_text("5")
-    except (OSError, AttributeError):
+    except OSError:
         return float("nan")
     return int(peak) * 1024 / 1e6
 
 
 def emit(**result: Any) -> None:
-    print("RESULT", json.dumps(result), flush=True)
+    print("RESULT", json.dumps(result), file=sys.__stdout__, flush=True)
 
 
 def results(stdout: str) -> list[dict[str, Any]]:

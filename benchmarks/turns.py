@@ -1,0 +1,79 @@
+"""Programs that take turns at a few steps each, so that a machine whose speed drifts treats them alike.
+
+All of them stay alive. Between its turns, each rank of a program sleeps in a read from a named pipe.
+"""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import emit, peak_megabytes, results
+
+_WARM_UP_TURNS = 2
+
+
+class Clock:
+    """A timed program's side. Every rank calls `tick` once a step, `ticks` times in all."""
+
+    def __init__(self, steps_a_turn: int, reports: bool, processes: int, version: str = "") -> None:
+        self.ticks = int(os.environ["TURNS"]) * steps_a_turn + 1
+        self._steps_a_turn = steps_a_turn
+        self._reports = reports
+        self._about = {"processes": processes, "version": version}
+        self._pipe = os.open(os.environ["TURN_PIPE"], os.O_RDONLY)
+        self._times: list[float] = []
+
+    def tick(self) -> None:
+        self._times.append(time.perf_counter())
+        if len(self._times) > self._steps_a_turn:
+            if self._reports:
+                seconds = statistics.median(b - a for a, b in pairwise(self._times))
+                emit(seconds=seconds, megabytes=peak_megabytes(), **self._about)
+            os.read(self._pipe, 1)
+            self._times = [time.perf_counter()]
+
+    def run(self, step: Callable[[], object]) -> None:
+        self.tick()
+        for _ in range(self.ticks - 1):
+            step()
+            self.tick()
+
+
+class _Program:
+    def __init__(self, command: list[str], turns: int, stack: ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.mkfifo(folder / "pipe")
+        self._errors = folder / "errors"
+        self._pipe = os.open(folder / "pipe", os.O_RDWR)
+        settings = {"OMP_NUM_THREADS": "1", "TURNS": str(turns), "TURN_PIPE": str(folder / "pipe")}
+        with self._errors.open("w") as errors:
+            self._job = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | settings
+            )
+        stack.enter_context(self._job)
+        stack.callback(os.close, self._pipe)  # From then on no read waits, so the program runs to its end.
+        self._sleeping = 0
+
+    def take_turn(self) -> dict[str, Any]:
+        os.write(self._pipe, bytes(self._sleeping))
+        for line in self._job.stdout or ():
+            for result in results(line):
+                self._sleeping = result["processes"]
+                return result
+        raise SystemExit(f"{self._job.args!r} failed:\n{self._errors.read_text()}")
+
+
+def take_turns(commands: dict[str, list[str]], rounds: int) -> dict[str, list[dict[str, Any]]]:
+    """Each program's result in every round: its median step in "seconds", and its peak in "megabytes"."""
+    turns = _WARM_UP_TURNS + rounds
+    with ExitStack() as stack:
+        programs = {name: _Program(command, turns, stack) for name, command in commands.items()}
+        found = [{name: program.take_turn() for name, program in programs.items()} for _ in range(turns)]
+    return {name: [turn[name] for turn in found[_WARM_UP_TURNS:]] for name in commands}
