@@ -3,7 +3,7 @@
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.channels import row_dot, row_sum
+from minitrain.nn.channels import row_dot, row_max, row_sum
 from minitrain.nn.describing import plain
 from minitrain.nn.layer import Context, Layer
 from minitrain.nn.tokens import require_heads
@@ -41,7 +41,7 @@ class CausalAttention(Layer):
         length, depth = q.shape[2:]
         p = (q * depth**-0.5) @ k.swapaxes(2, 3)
         p += np.triu(np.full((length, length), -np.inf, p.dtype), 1)
-        p -= p.max(axis=-1, keepdims=True)
+        p -= row_max(p)
         np.exp(p, out=p)
         p /= row_sum(p)
         keep = self.keep(len(x), length, context)

@@ -41,11 +41,9 @@ def band_blocks(x: Array, size: int, padding: Padding) -> Iterator[tuple[slice, 
 
 def convolve(bands: Array, kernel: Array, out: Array) -> None:
     """out = Σᵢ bands[i] @ kernel[i], for a kernel (K, K, C, O) and a contiguous `out` (images, OH, OW, O)."""
-    kernel = kernel.reshape(len(kernel), -1, kernel.shape[3])
-    out = out.reshape(len(out), -1, out.shape[3])
-    np.matmul(bands[0], kernel[0], out=out)
-    for band, kernel_row in zip(bands[1:], kernel[1:], strict=True):
-        out += band @ kernel_row
+    # Image by image, so that the second and third band are still in the cache.
+    by_kernel_row = bands.swapaxes(0, 1) @ kernel.reshape(len(kernel), -1, kernel.shape[3])
+    np.add.reduce(by_kernel_row, axis=1, out=out.reshape(len(out), -1, out.shape[3]))
 
 
 def correlate(bands: Array, y: Array) -> Array:
