@@ -6,6 +6,8 @@ INSTALLED := $(VENV)/.installed
 DEV := $(VENV)/.dev
 # Two files at a time: many tests mostly wait, and the tests of one file share their mpirun jobs.
 TWO_AT_A_TIME := -n 2 --dist loadfile
+# The tests start hundreds of short jobs, and each would compile every module that it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow lint accuracy bench bench-more help always
 .NOTPARALLEL:
@@ -15,7 +17,7 @@ run: $(INSTALLED) ## Train MNIST with ZeRO-3 on 4 ranks; add flags with ARGS="..
 	$(BIN)/mpirun -n 4 $(BIN)/python -m minitrain.zero3 $(ARGS)
 
 test: $(DEV) ## Run the tests
-	$(BIN)/pytest $(TWO_AT_A_TIME)
+	$(BIN)/pytest $(TWO_AT_A_TIME) -p tests.own_cores
 
 test-slow: $(DEV) ## Run the slow tests, except the course's
 	$(BIN)/pytest $(TWO_AT_A_TIME) -m "slow and not live and not multihost" --ignore tests/course

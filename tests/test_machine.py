@@ -39,6 +39,20 @@ def test_only_a_mac_gets_its_variables_and_the_users_own_stay(monkeypatch, platf
     assert list(map(os.environ.get, MAC)) == after
 
 
+def test_an_engine_holds_blas_to_one_thread():
+    program = """
+import minitrain.nn, threadpoolctl
+threadpoolctl.threadpool_limits(2)
+for _ in range(2):
+    print(*{pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"})
+    minitrain.Engine(minitrain.nn.Linear(2, 2))
+"""
+    threads = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    if not threads:
+        pytest.skip("this BLAS does not say how many threads it has")
+    assert threads == ["2", "1"]
+
+
 def test_accelerate_is_limited_before_numpy_loads():
     program = """import os, sys
 sys.platform = "darwin"

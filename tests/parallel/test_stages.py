@@ -107,7 +107,7 @@ def assert_matches(found, expected):
     assert found[2] == pytest.approx(expected[2], rel=1e-12)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("ranks", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))])
 class TestOnRanks:
     @pytest.mark.parametrize("case", ["exact", "clipped", "bf16"])
     def test_exact_runs_have_the_bits_of_one_rank(self, ranks, case):
