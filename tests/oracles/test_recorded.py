@@ -13,7 +13,6 @@ from minitrain.oracles.cases import CASES
 QUICK = {
     "jax-flax-cnn-fp64",
     "jax-haiku-resnet-fp64",
-    "jax-haiku-resnet-fp16",
     "mlx-mlx-resnet-fp64",
     "xla-xla-convnet-fp64",
     "torch-mlp-fp64",
@@ -146,7 +145,9 @@ batching.epoch_order = lambda examples, *_: batching.np.arange(examples)
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [*list(FAULTS)[:3], *(pytest.param(f, marks=pytest.mark.slow) for f in list(FAULTS)[3:])]
+)
 def test_a_planted_fault_is_caught_and_located(fault, capsys, monkeypatch, tmp_path):
     arguments, code, place = FAULTS[fault]
     (tmp_path / "planted").mkdir()

@@ -63,7 +63,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("precisions", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids="-".join)
 def test_one_hash_with_dropout_recompute_overlap_and_resuming(folder, precisions, ranks):
     alone = on_ranks(1, in_every_way, folder, precisions)[0]

@@ -36,7 +36,7 @@ def train_every_recipe(world):
     return results
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("recipe", CASES)
 def test_one_hash(recipe, ranks):
     expected = on_ranks(1, train_every_recipe)[0][recipe, "ddp"]
