@@ -29,6 +29,11 @@ def explained(error: OSError) -> UsageError | RunError:
     return (RunError if is_the_machines else UsageError)(str(error))
 
 
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a terminal shows them and does not obey them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def import_extra(module: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

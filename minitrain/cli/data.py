@@ -6,9 +6,10 @@ import numpy as np
 from tabulate import tabulate
 
 from minitrain.data import Data, load, load_inputs, text_download, text_files
+from minitrain.data.folders import data_folders
 from minitrain.data.images import loading
-from minitrain.data.images.catalogue import PUBLISHED, data_folders, find
-from minitrain.errors import UsageError
+from minitrain.data.images.catalogue import PUBLISHED, find
+from minitrain.errors import UsageError, printable
 
 NAMES = (*loading.NAMES, *text_files.NAMES)
 _DOWNLOADED = (*PUBLISHED, "shakespeare")
@@ -56,11 +57,8 @@ def _whereabouts(name: str) -> str:
     if name not in _DOWNLOADED:
         return "built in"
     try:
-        if name == "shakespeare":
-            there = any((folder / text_download.FILE).is_file() for folder in data_folders())
-            place = text_download.shakespeare() if there else None
-        else:
-            place = located[0] if (located := find(name)) else None
+        located = (text_download.on_disk(),) if name == "shakespeare" else find(name)
+        place = located[0] if located else None
     except UsageError as error:
         return f"unusable: {error}"
     return str(place or f"not on disk; run: minitrain data fetch {name}")
@@ -70,7 +68,7 @@ def _show(data: Data) -> None:
     print(data.description)
     print(f"Fingerprint: {data.fingerprint}\n")
     counts = [np.bincount(split.labels, minlength=len(data.class_names)) for split in (data.train, data.test)]
-    names = [name if name.isprintable() else ascii(name) for name in data.class_names]
+    names = list(map(printable, data.class_names))
     rows = list(zip(range(len(names)), names, *counts, strict=True))
     print(tabulate(rows[:_CLASSES_SHOWN], headers=("label", "class", "train", "test"), disable_numparse=[1]))
     if len(rows) > _CLASSES_SHOWN:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from minitrain import __version__, data
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.comm.supervision.starting import under_mpirun
-from minitrain.data.images.catalogue import PUBLISHED, data_folders, find
+from minitrain.data.folders import data_folders
+from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.errors import UsageError
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"

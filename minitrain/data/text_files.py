@@ -24,7 +24,8 @@ class Corpus:
     test: TokenFile | None = None  # Where a folder has a test set of its own.
 
 
-def read_corpus(source: str) -> Corpus:
+def read_corpus(source: str, without: str | None = None) -> Corpus:
+    """A folder of text leaves out the file or folder `without`, its test set, if that lies inside it."""
     if source in NAMES:
         return Corpus(source, read_text(OPTICKS if source == "opticks" else shakespeare()))
     path = Path(os.path.abspath(os.path.expanduser(source)))
@@ -35,7 +36,10 @@ def read_corpus(source: str) -> Corpus:
         return Corpus(str(path), read_tokens(path / TRAIN), test)
     if _holds_tokens(path):
         return Corpus(str(path), read_tokens(path))
-    text = "".join(map(read_text, _texts_in(path) if path.is_dir() else [path]))
+    files = _texts_in(path) if path.is_dir() else [path]
+    if without and without not in NAMES and path.resolve() in (inside := Path(without).resolve()).parents:
+        files = [file for file in files if not file.resolve().is_relative_to(inside)]
+    text = "".join(map(read_text, files))
     if not text:
         raise UsageError(f"{path} is empty: it holds no text")
     return Corpus(str(path), text)

@@ -7,7 +7,7 @@ from functools import partial
 
 from minitrain.data.text import Characters, TokenFile, Tokenizer, Tokens, Windows, split
 from minitrain.data.text_files import read_corpus
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, printable
 
 _BLOCK = 1 << 20  # Tokens that are looked at together.
 _LARGEST_VOCABULARY = 1 << 22  # Some ten times any published model's.
@@ -33,8 +33,8 @@ def load_text(
     tokenizer: Callable[[], Tokenizer] | None = None,
 ) -> Text:
     """A starting model brings its `vocabulary` and `tokenizer`. For a new one, the data decides on both."""
-    corpus = read_corpus(source)
     other = None if test_source is None else read_corpus(test_source)
+    corpus = read_corpus(source, without=other.source if other else None)
     held_out = corpus.test if other is None else other.content if other.test is None else other.test
     contents = [corpus.content] if held_out is None else [corpus.content, held_out]
     names = [
@@ -63,7 +63,7 @@ def load_text(
         vocabulary,
         characters or None,
         digest.hexdigest(),
-        "".join(character if character.isprintable() else "?" for character in description),
+        printable(description),
         corpus.source,
         other.source if other else None,
     )

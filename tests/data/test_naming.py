@@ -44,6 +44,20 @@ def test_files_whose_names_say_nothing(tmp_path):
     assert_holds(load(source, test_data=test), arrays[:2] + examples(1)[:2])
 
 
+def test_numbered_class_folders_go_with_a_table_of_numbers(tmp_path):
+    arrays = examples()
+    save_pictures(tmp_path / "pictures", *arrays[:2])
+    save_rows(tmp_path / "rows.csv", *arrays[2:])
+    assert_holds(load(tmp_path / "pictures", test_data=tmp_path / "rows.csv"), arrays)
+    assert_holds(load(tmp_path / "rows.csv", test_data=tmp_path / "pictures"), arrays[2:] + arrays[:2])
+
+
+def test_images_beside_the_class_folders_are_counted_in_the_description(tmp_path):
+    save_pictures(tmp_path, *examples()[:2])
+    shutil.copy(tmp_path / "0/000.png", tmp_path / "loose.png")
+    assert "not used: 1 beside the class folders" in load(tmp_path).description
+
+
 def test_the_named_test_set_replaces_the_sources_own_and_may_be_in_another_format(tmp_path):
     arrays, other = examples(side=32, channels=3), examples(1, side=32, channels=3)
     save_cifar10(tmp_path / "cifar", arrays)

@@ -61,6 +61,11 @@ def test_a_dark_image_is_predicted_on_the_runs_scale(tmp_path, capsys):
     assert "12-bit" in capsys.readouterr().err.splitlines()[-2]
 
 
+def test_an_almost_black_image_is_not_taken_for_pixels_from_0_to_1(tmp_path):
+    Image.fromarray(np.full((6, 6), 16, np.uint16)).save(tmp_path / "dark.png")
+    assert load_inputs(tmp_path / "dark.png", bits=12).images.max() == pytest.approx(16 * 255 / 4095)
+
+
 def test_colour_that_pillow_would_crush_is_refused(tmp_path):
     def chunk(kind, content):
         return (

@@ -163,6 +163,16 @@ def test_a_token_file_does_not_become_resident():
     assert psutil.Process().memory_info().rss - before < size / 4
 
 
+@pytest.mark.parametrize("test", ["books/held", "books/held/test.txt", "link/held"])
+def test_a_test_set_inside_the_folder_is_not_trained_on(test):
+    Path("books/held").mkdir(parents=True)
+    Path("link").symlink_to("books")
+    Path("books/train.txt").write_text("abcdefghi")
+    Path("books/held/test.txt").write_text("ZYXWV")
+    text = load("books", test)
+    assert (read_back(text, text.train), read_back(text, text.test)) == ("abcdefgh", "ZYXW")
+
+
 @pytest.fixture
 def mirror(monkeypatch):
     """A server on this machine, with a stand-in for Tiny Shakespeare."""
@@ -183,14 +193,14 @@ def test_shakespeare_is_downloaded_once(mirror, name):
     first = load("shakespeare")
     (mirror / name).unlink()
     assert (load("shakespeare").fingerprint, first.source) == (first.fingerprint, "shakespeare")
-    assert [path.name for path in Path("home").iterdir()] == ["tinyshakespeare.txt"]
+    assert [path.name for path in Path("home").iterdir() if path.suffix != ".lock"] == ["tinyshakespeare.txt"]
 
 
 def test_a_wrong_shakespeare_is_neither_kept_nor_replaced(mirror):
     (mirror / "input.txt").write_text("Please sign in")
     with pytest.raises(UsageError, match=r"HTTP 404.*wrong checksum.*--data opticks"):
         load("shakespeare")
-    assert not list(Path("home").iterdir())
+    assert {path.suffix for path in Path("home").iterdir()} <= {".lock"}
     Path("home/tinyshakespeare.txt").write_text("my own edition")
     with pytest.raises(UsageError, match="its checksum differs"):
         load("shakespeare")

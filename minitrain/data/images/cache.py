@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from minitrain import randomness
+from minitrain.data.folders import cache_folder
+
 MAX_BYTES = 4 * 10**9
 MAX_ENTRIES = 32
 _ALIGNMENT = 64
@@ -30,15 +33,11 @@ class Entry(NamedTuple):
     facts: dict[str, Any]  # Anything that JSON can hold.
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("MINITRAIN_CACHE") or f"{base}/minitrain")).absolute()
-
-
 def cached(key: str, files: Iterable[str | Path], build: Callable[[], Entry]) -> Entry:
     """What `build` returns, read-only. It runs again only once one of `files`, or a reader, has changed."""
     code = Path(__file__).parent
-    stamp = _stamp([*files, *sorted(code.rglob("*.py"))])
+    # That picks held-out examples.
+    stamp = _stamp([*files, *sorted(code.rglob("*.py")), randomness.__file__])
     name = hashlib.sha256(os.fsencode(f"{code} {key}")).hexdigest()[:32]
     entry = None
     for folder in _folders():

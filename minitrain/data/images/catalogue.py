@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from minitrain.data.images.cache import cache_folder
+from minitrain.data.folders import data_folders
 from minitrain.data.images.discovery import Found, NothingFound, discover
 from minitrain.data.images.families import plain_words
 
@@ -72,12 +72,6 @@ PUBLISHED = {
         md5={"cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
     ),
 }
-
-
-def data_folders() -> tuple[Path, Path]:
-    """The user's data folder, and where downloads go when that one is read-only."""
-    home = os.path.abspath(os.path.expanduser(os.environ.get("MINITRAIN_DATA") or "data"))
-    return Path(home), cache_folder() / "downloads"
 
 
 def missing_files(published: Published, folder: Path) -> list[str]:

@@ -172,6 +172,8 @@ def _picture_set(place: Path, folders: dict[str, Path]) -> list[Found]:
                 raise UsageError(f"{folders[split]}: holds no images")
             raw = splits[split] = pictures.read_pictures(folders[split], paths, size)
             raw.labels = np.array(classes) if classes else None
+            if classes and (loose := sum(map(pictures.is_picture, _listing(folders[split])[0]))):
+                raw.notes.append(f"not used: {loose:,} beside the class folders")
             lists.label(raw, paths, tables.get(split, []))
         return "image folders", splits
 

@@ -16,10 +16,7 @@ def standard_labels(splits: list[Raw], notes: list[str]) -> tuple[list[NDArray[n
     origins = [raw.labels_origin or raw.origin for raw in splits]
     columns = [_one_column(raw, origin, notes) for raw, origin in zip(splits, origins, strict=True)]
     if any(column.dtype.kind == "U" for column in columns):
-        # macOS and Linux store an accented letter differently.
-        columns = [
-            np.array([unicodedata.normalize("NFC", str(name)) for name in c.tolist()]) for c in columns
-        ]
+        columns = [np.array([_spelled(label) for label in column.tolist()]) for column in columns]
         if not _are_numerals(np.unique(np.concatenate(columns)).tolist()):
             return _number_names(columns, origins)
         columns = [column.astype(np.int64) for column in columns]
@@ -52,6 +49,12 @@ def _one_column(raw: Raw, origin: str, notes: list[str]) -> NDArray[Any]:
     _refuse(~one_hot, labels, origin, "is not one-hot (a single 1 among zeros)")
     notes.append("one-hot labels")
     return np.asarray(labels.argmax(axis=1))
+
+
+def _spelled(label: object) -> str:
+    """A table's 3.0 is the folder 3, and macOS and Linux store an accented letter differently."""
+    is_whole = isinstance(label, float) and label.is_integer()
+    return f"{label:.0f}" if is_whole else unicodedata.normalize("NFC", str(label))
 
 
 def _are_numerals(names: list[str]) -> bool:

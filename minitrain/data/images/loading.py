@@ -13,7 +13,7 @@ from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.data.images.discovery import Found, discover
 from minitrain.data.images.families import Member
 from minitrain.data.images.limits import require_memory
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, printable
 
 SAMPLE = Path(__file__).with_name("mnist-sample.h5")
 NAMES = (*PUBLISHED, "mnist-sample", "fake")
@@ -42,9 +42,8 @@ def load(
     None means MNIST if it is on disk and otherwise the bundled sample, and never touches the network.
     `test_data` takes the place of the source's own test set, and `image_size` resizes all images to a square.
     """
-    alone = (
-        test_data is not None and not Member.of(Path(source or "")).batch
-    )  # One CIFAR batch means all five.
+    is_cifar_batch = Member.of(Path(source or "")).batch  # One of them means all five.
+    alone = test_data is not None and not is_cifar_batch
     name, title, found = _locate(source, alone)
     test_name, _, test = (None, "", None) if test_data is None else _locate(test_data, alone=True)
 
@@ -60,7 +59,7 @@ def load(
         test=Dataset(arrays["test_images"], arrays["test_labels"]),
         class_names=tuple(facts["class_names"]),
         fingerprint=facts["fingerprint"],
-        description=_printable(f"{title}: {facts['summary']}{advice}"),
+        description=printable(f"{title}: {facts['summary']}{advice}"),
         source=name,
         test_source=test_name,
         bits=facts["bits"],
@@ -85,7 +84,7 @@ def load_inputs(
         labels=arrays.get("labels"),
         names=tuple(facts["names"]) if facts["names"] else None,
         class_names=tuple(facts["class_names"]) if facts["class_names"] else None,
-        description=_printable(f"{title}: {facts['summary']}"),
+        description=printable(f"{title}: {facts['summary']}"),
     )
 
 
@@ -94,10 +93,6 @@ def _checked(size: int | None) -> int | None:
         size = validation.whole_number("--image-size", size, least=1)
         require_memory(4 * size * size, f"--image-size {size}")
     return size
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 def _locate(source: Source | None, alone: bool) -> tuple[str, str, Found]:

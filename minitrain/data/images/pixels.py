@@ -87,7 +87,7 @@ def _scale(splits: list[Raw]) -> str:
                 "save them from 0 to 255, from 0 to 1, from -1 to 1 or standardised"
             )
         elif high > 0:
-            scales[_UNIT if high <= 1.00001 else _BYTES] = raw.origin
+            scales[_UNIT if high <= 1.00001 and not raw.scaled else _BYTES] = raw.origin
     if len(scales) > 1:
         raise UsageError(", but ".join(f"{origin} has {scale}" for scale, origin in scales.items()))
     return next(iter(scales), _BYTES)

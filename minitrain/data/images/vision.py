@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minitrain.data.images.cache import cache_folder
-from minitrain.data.images.catalogue import data_folders
+from minitrain.data.folders import cache_folder, data_folders
 from minitrain.data.images.discovery import Found
 from minitrain.data.images.readers.files import files_under
 from minitrain.data.images.readers.pictures import Picture, gather, picture_pixels

@@ -20,9 +20,7 @@ _DECODERS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MIXED = "grey and colour files mixed"
 _HIGH_BYTES = "16-bit colour cut to 8 bits"
 
-Picture = tuple[
-    NDArray[Any], str
-]  # Pixels (H, W, 1 or 3), and what was done to them if the user should know.
+Picture = tuple[NDArray[Any], str]  # Pixels (H, W, 1 or 3), and any note on what was done to them.
 
 
 def is_picture(name: str) -> bool:
@@ -103,6 +101,7 @@ def match_depth(splits: list[Raw], bits: int | None) -> int | None:
         values = raw.images.astype(np.float32)
         values[raw.deep] *= 255 / (2**bits - 1)
         raw.images = np.rint(values).astype(np.uint8) if bits == 16 else values
+        raw.scaled = bits > 8
         raw.notes.append(f"{bits}-bit pixels scaled to 0-255")
     return bits
 
@@ -135,9 +134,8 @@ def picture_pixels(image: Any) -> Picture:
         return values.astype(np.uint16), ""
     rgba = np.asarray(image.convert("RGBA"))
     colour, alpha = rgba[..., :3], rgba[..., 3:]
-    if (
-        alpha.min() < alpha.max() and (colour == colour[0, 0]).all()
-    ):  # As a drawing program's canvas is saved.
+    # As a drawing program's canvas is saved.
+    if alpha.min() < alpha.max() and (colour == colour[0, 0]).all():
         return alpha.copy(), "strokes read from the transparency"
     grey = image.mode in ("1", "LA") or (image.mode == "P" and (colour == colour[..., :1]).all())
     return colour[..., : 1 if grey else 3].copy(), "transparency ignored" if alpha.min() < 255 else ""
