@@ -1,7 +1,6 @@
 """`minitrain course`: list the assignments, make starters, grade submissions, and bundle for a platform."""
 
 import argparse
-import json
 import shlex
 import tempfile
 import textwrap
@@ -12,12 +11,13 @@ from pathlib import Path
 from minitrain.course.bundles import PLATFORMS, write_bundle
 from minitrain.course.catalogue import assignments, find_assignment
 from minitrain.course.checking import problems
+from minitrain.course.cutting import KEY
 from minitrain.course.gradebook import keep, recorded
 from minitrain.course.harness.carrying import carry, describe
 from minitrain.course.harness.manifest import ANSWERS, Assignment, CourseError
 from minitrain.course.harness.score import Grade, Outcome, grade
 from minitrain.course.harness.submission import by_student
-from minitrain.course.starter import KEY, grader_files, starter_files
+from minitrain.course.starter import grader_files, starter_files
 from minitrain.course.writing import write_folder
 from minitrain.errors import RunError, UsageError
 
@@ -127,7 +127,7 @@ def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
         grades = ((path, grade(starter, path, tasks, args.seed, show, more)) for path, *more in submissions)
         for path, result in recorded(grades, tasks, gradebook) if gradebook else grades:
             if args.json:
-                args.json.write_text(json.dumps(result.for_gradescope(), indent=2) + "\n")
+                result.write_results(args.json)
             if results:
                 keep(path, result, results, names)
             elif result.answers:

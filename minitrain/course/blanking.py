@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 
+from minitrain.course.harness.definitions import span
 from minitrain.errors import UsageError
 
 Sources = dict[str, str]  # Text by path, such as "minitrain/nn/linear.py".
@@ -25,7 +26,7 @@ def replace_body(source: str, dotted_name: str, body: str) -> str:
     """Keep the function's signature and docstring, and put `body` in place of the rest."""
     function, lines = find_function(source, dotted_name), source.split("\n")
     first = function.body[0]
-    start = _end(first) if ast.get_docstring(function) else _start(first, lines)
+    start = _end(first) if ast.get_docstring(function) else span(first, lines)[0]
     indent = " " * (function.col_offset + 4)
     end = _end(function)
     while end < len(lines) and lines[end].startswith(f"{indent}#"):
@@ -37,7 +38,7 @@ def replace_body(source: str, dotted_name: str, body: str) -> str:
 def replace_docstring(source: str, dotted_name: str, text: str) -> str:
     function, lines = find_function(source, dotted_name), source.split("\n")
     first = function.body[0]
-    start = first.lineno - 1 if ast.get_docstring(function) else _start(first, lines)
+    start = first.lineno - 1 if ast.get_docstring(function) else span(first, lines)[0]
     escaped = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     docstring = f'"""{escaped}\n"""' if "\n" in text or text.endswith('"') else f'"""{escaped}"""'
     indented = textwrap.indent(docstring, " " * (function.col_offset + 4))
@@ -102,7 +103,7 @@ def _without(source: str, orphans: set[str], graded: bool) -> str:
     if not doomed:
         return source
     for node in reversed(doomed):
-        del lines[_start(node, lines) : _end(node)]
+        del lines[slice(*span(node, lines))]
     is_emptied = all(node in doomed for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
     if is_emptied and ast.get_docstring(tree):  # It would describe the code that has gone.
         lines[: _end(tree.body[0])] = ['"""Shared names. The rest of this file is part of a solution."""']
@@ -137,14 +138,6 @@ def _tidy_imports(source: str, original: str, graded: bool) -> str:
             node.names = kept
             lines[node.lineno - 1 : _end(node)] = [ast.unparse(node)] if kept else []
     return _respaced(lines)
-
-
-def _start(node: ast.stmt, lines: list[str]) -> int:
-    """The index of a statement's first line, counting its decorators and the comments just above it."""
-    start = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) - 1
-    while start and lines[start - 1].lstrip().startswith("#"):
-        start -= 1
-    return start
 
 
 def _end(node: ast.stmt) -> int:

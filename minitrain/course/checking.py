@@ -14,11 +14,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minitrain.course.blanking import find_function, replace_body
+from minitrain.course.cutting import MISTAKES
+from minitrain.course.harness.failures import NOT_WRITTEN
 from minitrain.course.harness.hints import HINT
 from minitrain.course.harness.manifest import Assignment
 from minitrain.course.harness.processes import watch
 from minitrain.course.harness.score import Outcome, grade
-from minitrain.course.starter import MISTAKES, Files, grader_files, starter_files
+from minitrain.course.starter import Files, grader_files, starter_files
 from minitrain.course.writing import write_folder
 from minitrain.errors import UsageError
 
@@ -89,7 +91,7 @@ class Trial:
             return grade(grader, Path(submission), grader.select(list(tasks)), seed).outcomes
 
     def check_starter(self) -> str:
-        return "\n".join(str(o) for o in self.grade(self.starter) if "is not written yet" not in o.failure)
+        return "\n".join(str(o) for o in self.grade(self.starter) if NOT_WRITTEN not in o.failure)
 
     def check_solution(self) -> str:
         return "\n".join(str(outcome) for outcome in self.grade(self.solved) if outcome.failure)

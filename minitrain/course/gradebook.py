@@ -1,7 +1,6 @@
 """What grading leaves behind: a CSV row for each submission, and a folder with all that there is to say of it."""
 
 import csv
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,13 +28,9 @@ def keep(submission: Path, grade: Grade, results: Path, used: set[str]) -> None:
     """Write into a folder of `results` that is named after the submission, and unlike those in `used`."""
     # Where every file is called handin.zip, the student's name is in the folder's.
     path = submission.resolve()
-    name = (
-        path.name
-        if path.is_dir()
-        else f"{path.parent.name}-{path.stem}"
-        if path.stem == "handin"
-        else path.stem
-    )
+    name = path.name if path.is_dir() else path.stem
+    if name == "handin" and not path.is_dir():
+        name = f"{path.parent.name}-{name}"
     stem = name = re.sub(r"[^\w-]+", "_", name)[:100]
     copies = 1
     while name.lower() in used:
@@ -46,7 +41,7 @@ def keep(submission: Path, grade: Grade, results: Path, used: set[str]) -> None:
     folder.mkdir(exist_ok=True)
     report = "\n".join([f"{submission}\n", *map(str, grade.outcomes), grade.note, f"{grade}\n"])
     (folder / "report.txt").write_text(report, encoding="utf-8", errors="backslashreplace")
-    (folder / "results.json").write_text(json.dumps(grade.for_gradescope(), indent=2) + "\n")
+    grade.write_results(folder / "results.json")
     if grade.answers:
         (folder / ANSWERS).write_bytes(grade.answers)
     else:

@@ -25,6 +25,16 @@ def write_file(path: Path, content: bytes) -> None:
         path.write_bytes(content)
 
 
+def render(template: str, **values: object) -> bytes:
+    import jinja2
+
+    text = (Path(__file__).parent / "templates" / f"{template}.j2").read_text(encoding="utf-8")
+    options = jinja2.Environment(
+        keep_trailing_newline=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return options.from_string(text).render(values).encode()
+
+
 @contextmanager
 def _undone_on_failure(paths: list[Path]) -> Iterator[None]:
     new = {part for path in paths for part in (path.resolve(), *path.resolve().parents) if not part.exists()}

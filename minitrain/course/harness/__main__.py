@@ -76,7 +76,7 @@ def _score(assignment: Assignment, args: argparse.Namespace) -> int:
     print(f"{result.note}\n{result}")
     if args.action == "grade" and args.gradescope:
         args.gradescope.parent.mkdir(parents=True, exist_ok=True)
-        args.gradescope.write_text(json.dumps(result.for_gradescope(), indent=2))
+        result.write_results(args.gradescope)
     elif args.action == "grade" and args.autolab:
         print(json.dumps(result.for_autolab()))
     else:

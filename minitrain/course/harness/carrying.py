@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import Path
 
-from .failures import UNWRITTEN
+from .failures import UNWRITTEN, WITHHELD
 from .lifting import closest, lift
 from .manifest import MANIFEST, Assignment, CourseError, read_assignment
 
@@ -44,12 +44,7 @@ def carry(assignment: Assignment, starter: Mapping[str, bytes], folders: Sequenc
             raise CourseError(f"{path} is outside its assignment's folder")
         work, (graded, released) = _read(path), known.get(owner, {}).get(name, ([], []))
         reference = decode_source(starter.get(name, b""))
-        if (
-            owner not in known
-            or not reference
-            or "is left out of" in reference
-            or name in assignment.whole_files
-        ):
+        if owner not in known or not reference or WITHHELD in reference or name in assignment.whole_files:
             changed[f"{_PASSING}{owner}/{name}"] = work.encode()
         elif not graded:  # It was written from nothing.
             changed[name] = work.encode()

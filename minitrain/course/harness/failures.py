@@ -7,8 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# What a blanked function raises.
-UNWRITTEN = re.compile(r"Assignment (\d+), task (\w+): ([\w.]+) is not written yet")
+# What a blanked function and a withheld file raise. Starters in students' hands have these words too.
+NOT_WRITTEN, WITHHELD = "is not written yet", "is left out of this assignment"
+UNWRITTEN = re.compile(rf"Assignment (\d+), task (\w+): ([\w.]+) {NOT_WRITTEN}")
 
 _ADVICE = {
     "CollectiveMismatch": "Every rank must make the same collective calls in the same order, with or without data.",

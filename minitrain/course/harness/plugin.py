@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from .failures import ROOT, UNWRITTEN, Wrong, explain, require_own_code
+from .failures import NOT_WRITTEN, ROOT, UNWRITTEN, Wrong, explain, require_own_code
 from .hints import after_a_failure
 from .manifest import read_assignment
 from .processes import watch
@@ -100,10 +100,10 @@ def _message(item: pytest.Item, error: BaseException) -> str:
         return f"{item.name}\n{text}{after_a_failure(task) if task else ''}"
     number, name, function = unwritten.groups()
     if int(number) != assignment.number:
-        return f"This needs task {name} of assignment {number}: {function} is not written yet."
+        return f"This needs task {name} of assignment {number}: {function} {NOT_WRITTEN}."
     if task and name != task.name and not function.endswith(".py"):
-        return f"This needs task {name} first: {function} is not written yet."
-    return f"{function} is not written yet."
+        return f"This needs task {name} first: {function} {NOT_WRITTEN}."
+    return f"{function} {NOT_WRITTEN}."
 
 
 def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
@@ -112,7 +112,7 @@ def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
         text = explain(error.__cause__ or error)
         unwritten = UNWRITTEN.match(text)
         report.longrepr = _summary["failure"] = (
-            f"{unwritten[3]} is not written yet." if unwritten else f"The code cannot be imported:\n{text}"
+            f"{unwritten[3]} {NOT_WRITTEN}." if unwritten else f"The code cannot be imported:\n{text}"
         )
 
 

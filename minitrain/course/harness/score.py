@@ -14,6 +14,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from .failures import NOT_WRITTEN
 from .hints import HINT
 from .lifting import closest, lift, released_versions
 from .manifest import ANSWERS, SEED_VARIABLE, Assignment, CourseError, Task
@@ -75,6 +76,9 @@ class Grade:
         whole = {"score": self.score, "execution_time": round(self.seconds), "output": self.note}
         whole |= {"extra_data": {"answers": self.answers_text}}
         return whole | {"output_format": "text", "stdout_visibility": "hidden", "tests": tests}
+
+    def write_results(self, path: Path) -> None:
+        path.write_text(json.dumps(self.for_gradescope(), indent=2) + "\n")
 
     def for_autolab(self) -> dict[str, Any]:
         return {"scores": {outcome.task.name: outcome.score for outcome in self.outcomes}}
@@ -143,7 +147,7 @@ def run_tasks(
         failure = _run(task, root, assignment.seed if seed is None else seed, assignment.task_seconds)
         if failure:
             failed.add(task.name)
-            if (earlier := [name for name in task.needs if name in failed]) and "not written" not in failure:
+            if (earlier := [name for name in task.needs if name in failed]) and NOT_WRITTEN not in failure:
                 symptom = failure.partition(HINT)[0]  # The hint would mislead.
                 failure = f"This task builds on task {earlier[0]}, which fails too: start there.\n{symptom}"
         yield Outcome(task, failure)
