@@ -1,18 +1,20 @@
 """`minitrain compare`: say whether loss curves are the same, and if not, where they part."""
 
 import argparse
-import math
 import re
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
+from minitrain import validation
 from minitrain.errors import UsageError
-from minitrain.insight.compare import differing_settings, judge
+from minitrain.insight.compare import judge
 from minitrain.insight.compare_plot import require_plottable, save_aligned
+from minitrain.insight.compare_settings import differing_settings
 from minitrain.insight.compare_tensors import tensor_gaps
 from minitrain.insight.curves import read_curve
+from minitrain.insight.log_columns import is_called
 from minitrain.runs.folder import CHECKPOINT
 
 _TENSORS_SHOWN = 5
@@ -48,14 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 0 <= args.tolerance < math.inf:
-        raise UsageError(f"--tolerance must be a finite number, at least 0, not {args.tolerance}")
+    validation.amount("--tolerance", args.tolerance)
     if args.plot:
         require_plottable(args.plot)
-    if args.steps_per_epoch is not None and args.steps_per_epoch < 1:
-        raise UsageError(f"--steps-per-epoch must be at least 1, not {args.steps_per_epoch}")
+    if args.steps_per_epoch is not None:
+        validation.whole_number("--steps-per-epoch", args.steps_per_epoch, least=1)
     paths, pattern = [args.base, *args.others], None if args.pattern is None else _compiled(args.pattern)
     curves = [read_curve(path, args.column, pattern, args.first_step) for path in paths]
+    if args.column and not any(is_called(curve.column, args.column) for curve in curves):
+        raise UsageError(
+            f"--column names a log's training loss, and no log here has a column {args.column!r}"
+        )
     verdicts = [judge(curves[0], curve, args.tolerance, args.steps_per_epoch) for curve in curves[1:]]
     for curve in curves:
         for note in curve.notes:

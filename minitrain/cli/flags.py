@@ -51,7 +51,10 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size --batch_size", "the global batch, over all ranks", type=int, metavar="B")
     add("--per-rank-batch-size", "set B to this times the data-parallel size", type=int, metavar="b")
     add(
-        "--micro-batch-size", "examples in one forward pass (default: B/N, rounded up)", type=int, metavar="M"
+        "--micro-batch-size",
+        "examples in one forward pass (default: a replica's share of B; in a pipeline, that over 4P)",
+        type=int,
+        metavar="M",
     )
     add("--eval-batch-size", "examples in one pass of an evaluation (default: 100)", type=int, metavar="M")
     add("--drop-last", "skip an epoch's last, partial batch", **switch)
@@ -63,7 +66,10 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--beta1", "the decay of Adam's mean gradient", type=float)
     add("--beta2", "the decay of Adam's mean square", type=float)
     add(
-        "--weight-decay", "decoupled for adamw, else an L2 term; never on BatchNorm", type=float, metavar="WD"
+        "--weight-decay",
+        "decoupled for adamw, else an L2 term; never on norms, nor on a GPT's biases",
+        type=float,
+        metavar="WD",
     )
     add("--schedule", "how the rate changes", choices=CHOICES["schedule"])
     add("--warmup-steps", "raise the rate in a line first", type=int, metavar="S")

@@ -10,14 +10,14 @@ from minitrain.errors import UsageError
 from minitrain.insight.outlines import outline_of
 from minitrain.insight.parts import Parts
 from minitrain.insight.plan_table import table
-from minitrain.insight.planner import MOST_TENSOR_RANKS, AnyModel, Planner, Row, Speeds
+from minitrain.insight.planner import MOST_TENSOR_RANKS, AnyModel, Planner
+from minitrain.insight.step_cost import Row, Speeds
 from minitrain.parallel.placement import require_fit
-from minitrain.recipes.catalogue import RECIPES, recipe_settings
+from minitrain.recipes.catalogue import GPT_SHAPE, RECIPES, recipe_settings
 from minitrain.train.settings import CHOICES
 from minitrain.validation import flag
 
-_GPT_SHAPE = ("layers", "heads", "width", "context")
-_OF_A_RECIPE = ("data", "image_size", "hidden", "arch", *_GPT_SHAPE, "bucket_size", "dropout", "recompute")
+_OF_A_RECIPE = ("data", "image_size", "hidden", "arch", *GPT_SHAPE, "bucket_size", "dropout", "recompute")
 _OF_A_MESH = ("tp_size", "pp_size", "pipeline", "slices")
 _SETTINGS = ("precision", "optimizer", "momentum", "ema", "batch_size", "micro_batch_size", "exact")
 _REPLICAS = (1, 4, 64, 1024)
@@ -45,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-rank-batch-size", type=int, metavar="b")
     add("--micro-batch-size", type=int, metavar="M")
     add("--exact", action="store_true", default=None)
-    add("--data", metavar="NAME|PATH", help="a named set need not be on disk")
+    add("--data", metavar="NAME|PATH", help="a named image set need not be on disk")
     add("--image-size", type=int, metavar="N")
     add("--hidden", type=whole_numbers, metavar="256,256")
     add("--arch", metavar="resnet20")
     add("--bucket-size", type=byte_count, metavar="512KiB")
-    for name in _GPT_SHAPE:
+    for name in GPT_SHAPE:
         add(flag(name), type=int)
     add("--vocabulary", type=int, metavar="V", help="the GPT's, in place of that of --data")
     add("--dropout", type=float, metavar="RATE")
@@ -140,7 +140,7 @@ def _planner(args: argparse.Namespace) -> tuple[Planner, list[int]]:
     model: AnyModel | Parts
     if args.recipe:
         model = Parts(outline_of(settings, args.vocabulary), settings)
-        mesh = settings.tp_size, settings.pp_size, settings.slices or settings.tp_size
+        mesh = settings.tp_size, settings.pp_size, settings.slice_count
         for ranks in counts:
             require_fit(model.model, ranks, *mesh, model.bucket_elements, settings.exact)
     else:

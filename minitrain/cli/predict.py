@@ -53,9 +53,7 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
         if own.fingerprint != config.get("data_fingerprint", own.fingerprint):
             warning = "the data is not what the run was trained and tested on"
     else:
-        bits = config.get(
-            "image_bits", 16
-        )  # A run that does not say scaled 16-bit files by their full range.
+        bits = config.get("image_bits", 16)  # A run that does not say used the full range.
         with comm.without_deadline():
             inputs = on_each_rank(
                 comm, lambda: data.load_inputs(args.data, image_size=settings.image_size, bits=bits)

@@ -5,17 +5,7 @@ import re
 from collections.abc import Callable
 
 PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
-_UNITS = {
-    "": 1,
-    "k": 10**3,
-    "m": 10**6,
-    "g": 10**9,
-    "t": 10**12,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
+_UNITS = PREFIXES | {f"{prefix}i": 1024.0**power for power, prefix in enumerate("kmgt", start=1)}
 
 
 def byte_count(text: str) -> int:
@@ -47,7 +37,7 @@ def quantity(units: dict[str, float], examples: str, least: float = 1e-9) -> Cal
 
 def bandwidth(text: str) -> float:
     """In bytes a second. "Gb" is refused: it could mean bits or bytes, which differ eightfold."""
-    size, bits = re.subn(r"(?i:bits?|bps)$", "B", text.strip().removesuffix("/s"))
+    size, bits = re.subn(r"(?i:bits?)$|b(?i:ps)$", "B", re.sub(r"/s$|(?<=B)ps$", "", text.strip()))
     units = {"": 1.0} | {f"{prefix}b": factor for prefix, factor in PREFIXES.items()}
     try:
         if not size.endswith("b"):

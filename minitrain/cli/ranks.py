@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minitrain.cli.main import report, tolerate_any_text, warn_in_one_line
+from minitrain.cli.messages import report, tolerate_any_text, warn_in_one_line
 from minitrain.comm.supervision.signals import noting_signals
 from minitrain.errors import RunError, UsageError
 from minitrain.streams import surviving_closed_streams

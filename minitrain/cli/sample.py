@@ -9,7 +9,7 @@ from minitrain.data.text import Tokenizer
 from minitrain.errors import UsageError
 from minitrain.insight.generation import as_text, attach, continuation
 from minitrain.recipes.blueprint import Blueprint
-from minitrain.runs.gpt2 import gpt2_tokenizer
+from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
 from minitrain.train.sources import open_weights
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minitrain.cli.main import Parser
+from minitrain.cli.parser import Parser
 from minitrain.cli.ranks import run_on_ranks
 from minitrain.errors import UsageError
 

@@ -1,14 +1,12 @@
 """Which tensors differ most between the checkpoints of two runs."""
 
 import math
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from minitrain.runs.checkpoint_file import CheckpointReader
-from minitrain.runs.stored_weights import checkpoint_weights
+from minitrain.runs.stored_weights import checkpoint_step, checkpoint_weights
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class TensorGap:
 
 def tensor_gaps(base: Path, other: Path) -> tuple[str, list[TensorGap]]:
     """A sentence on the two checkpoints, and the weights and buffers that differ, the worst first."""
-    steps = [_step_of(path) for path in (base, other)]
+    steps = [checkpoint_step(path) for path in (base, other)]
     if steps[0] != steps[1]:
         return f"their checkpoints are of steps {steps[0]:,} and {steps[1]:,}, so no tensors are compared", []
     ours, theirs = checkpoint_weights(base), checkpoint_weights(other)
@@ -37,8 +35,3 @@ def tensor_gaps(base: Path, other: Path) -> tuple[str, list[TensorGap]]:
     if unmatched := len({*ours, *theirs}) - compared:
         text += f"; {unmatched} more are in one model only, or in another shape"
     return text, sorted(gaps, key=lambda gap: -gap.relative)
-
-
-def _step_of(checkpoint: Path) -> int:
-    with closing(CheckpointReader(checkpoint)) as reader:
-        return int(reader.state["position"]["step"])

@@ -25,6 +25,7 @@ class Curve:
     unit: str = "step"  # Or "epoch", or "row" for a log that numbers nothing.
     may_count_from_0: bool = False  # A log that skips the first steps does not show where it counts from.
     steps_per_epoch: int | None = None
+    column: str = "loss"
 
     def named(self, name: str) -> "Curve":
         return replace(self, name=name)
@@ -54,7 +55,7 @@ def read_curve(
     notes = log.notes + [f"its {log.unit}s count from 0, so 1 was added to each"] * from_0
     losses = {number + from_0: loss for number, loss in log.losses.items()}
     is_open = not (shows_start or is_told)
-    return Curve(name, losses, notes=tuple(notes), unit=log.unit, may_count_from_0=is_open)
+    return Curve(name, losses, notes=tuple(notes), unit=log.unit, may_count_from_0=is_open, column=log.column)
 
 
 def _curve_of_run(name: str, path: Path) -> Curve:

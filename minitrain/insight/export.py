@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.layouts import Layouts, layouts_of
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.catalogue import is_recipe_run, model_of_run
-from minitrain.runs.checkpoint_file import CheckpointReader
 from minitrain.runs.exports import SUFFIX, is_export, layouts_by_name, write_export
 from minitrain.runs.folder import CHECKPOINT, read_config
+from minitrain.runs.stored_weights import checkpoint_step, checkpoint_weights
 
 
 def export(
@@ -26,20 +25,11 @@ def export(
         raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
     if target.exists() and not overwrite and not is_export(target):
         raise UsageError(f"{target} exists and is no minitrain export; give --overwrite to replace it")
-    groups = ("ema" if ema else "weights", "buffers")
-    weights = {}
-    with closing(CheckpointReader(folder / CHECKPOINT)) as reader:
-        if ema and not any(key.startswith("ema/") for key in reader.names()):
-            raise UsageError(f"{folder} was trained without --ema, so it has no averaged weights")
-        for key in reader.names():
-            group, _, name = key.partition("/")
-            if group in groups:
-                weights[name] = reader.read(key)
-        metadata = {
-            "minitrain": __version__,
-            "step": str(reader.state["position"]["step"]),
-            "weights": groups[0],
-        }
+    weights, step = (
+        dict(checkpoint_weights(folder / CHECKPOINT, ema=ema)),
+        checkpoint_step(folder / CHECKPOINT),
+    )
+    metadata = {"minitrain": __version__, "step": str(step), "weights": "ema" if ema else "weights"}
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
         metadata |= Blueprint.from_config(config).metadata() if config["recipe"] == "gpt" else {}

@@ -1,6 +1,5 @@
 """A gpt run as a folder in Hugging Face's format."""
 
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.recipes.blueprint import Blueprint
-from minitrain.runs.checkpoint_file import CheckpointReader
 from minitrain.runs.folder import CHECKPOINT, read_config, read_json
-from minitrain.runs.gpt2 import gpt2_tokenizer
 from minitrain.runs.gpt2_export import character_tokenizer, write_gpt2_folder
+from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
+from minitrain.runs.stored_weights import checkpoint_weights
 
 
 def asks_for_gpt2(folder: Path, target: Path) -> bool:
@@ -25,14 +24,9 @@ def export_gpt2(
     folder: Path, target: Path, *, ema: bool = False, overwrite: bool = False
 ) -> tuple[dict[str, Array], list[str]]:
     """Write the folder, and return its tensors and what its user should know."""
-    config, group = read_config(folder), "ema/" if ema else "weights/"
+    config = read_config(folder)
     blueprint = Blueprint.from_config(config)
-    with closing(CheckpointReader(folder / CHECKPOINT)) as reader:
-        weights = {
-            key.removeprefix(group): reader.read(key) for key in reader.names() if key.startswith(group)
-        }
-    if not weights:
-        raise UsageError(f"{folder} was trained without --ema, so it has no averaged weights")
+    weights = dict(checkpoint_weights(folder / CHECKPOINT, ema=ema))
     if {name: tensor.shape for name, tensor in weights.items()} != {
         name: parameter.shape for name, parameter in blueprint.model().named_parameters().items()
     }:

@@ -32,20 +32,25 @@ def step_column(names: list[str]) -> str | None:
 
 
 def epoch_column(names: list[str]) -> str | None:
-    return next(
-        (name for name in names if {*words(name)} & {*_EPOCH_NAMES} and "loss" not in words(name)), None
-    )
+    """One such as "epoch number" will do, but not while there is a plain "epoch": it may be "epoch seconds"."""
+    mentions = (name for name in names if {*words(name)} & {*_EPOCH_NAMES} and "loss" not in words(name))
+    return column_named(names, _EPOCH_NAMES) or next(mentions, None)
 
 
 def names_a_position(name: str) -> bool:
     return bool(column_named([name], _STEP_NAMES + _EPOCH_NAMES))
 
 
+def is_called(name: str, column: str) -> bool:
+    """Whether `--column` means this one."""
+    return _all_words(column) in (words(name), _all_words(name))
+
+
 def loss_candidates(names: Iterable[str], column: str | None) -> list[str]:
     said = {name: {*words(name)} for name in names}
     losses = [name for name in said if {"loss", "losses"} & said[name] and not _NOT_THE_LOSS & said[name]]
     return (
-        [name for name in said if column and _all_words(column) in (words(name), _all_words(name))]
+        [name for name in said if column and is_called(name, column)]
         or [name for name in said if said[name] == {"loss"}]
         or [name for name in losses if "epoch" not in said[name]]
         or losses
@@ -55,9 +60,7 @@ def loss_candidates(names: Iterable[str], column: str | None) -> list[str]:
 
 def loss_column(names: list[str], column: str | None) -> str:
     candidates = loss_candidates(names, column)
-    is_missing = column and not any(
-        _all_words(column) in (words(name), _all_words(name)) for name in candidates
-    )
+    is_missing = column and not any(is_called(name, column) for name in candidates)
     if is_missing and sorted(names) != ["loss", "step"]:  # Then --column was meant for another file.
         raise UsageError(f"it has no column {column!r}; it has {', '.join(map(repr, names))}")
     if len(candidates) != 1:

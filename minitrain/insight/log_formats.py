@@ -20,9 +20,8 @@ Line = tuple[int, list[str]]  # A line's number, and its cells.
 
 EVENT_FILES = "*tfevents*"
 _TABLES = {".csv", ".tsv", ".json", ".jsonl"}
-_REMARK = re.compile(
-    r"\s*(#(?![,;\t]|N/A|[A-Z/0]+[!?])|//|```|sep=.$)"
-)  # Comments, code fences, and Excel's hint.
+# Comments, code fences, and Excel's hint.
+_REMARK = re.compile(r"\s*(#(?![,;\t]|N/A|[A-Z/0]+[!?])|//|```|sep=.$)")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|-?(nan|inf|infinity)", re.IGNORECASE)
 _JSON = re.compile(r"\s*(\{|\[(?!.*\] *\w)\s*([-\d{\[]|NaN|null))")  # Not a printed "[12:00] step 1".
 _PANDAS_HEADERS = {("0",): ["loss"], ("", "0"): ["", "loss"], ("", "0", "1"): ["", "step", "loss"]}
@@ -96,9 +95,8 @@ def _json_rows(text: str) -> list[Row]:
     whole = _parsed(1, text, object)
     if not isinstance(whole, dict) or "log_history" in whole:
         return _rows_of_items(whole["log_history"] if isinstance(whole, dict) else whole)
-    columns = {
-        name: [*v.values()] if isinstance(v, dict) else v for name, v in whole.items()
-    }  # As pandas nests.
+    # As pandas nests.
+    columns = {name: [*v.values()] if isinstance(v, dict) else v for name, v in whole.items()}
     lists = {name: values for name, values in columns.items() if isinstance(values, list)}
     return (
         _rows_of_columns(lists) if lists and not isinstance(whole.get("step"), int) else [("line 1", whole)]

@@ -14,6 +14,7 @@ _NO_VALUE = ("", "na", "n/a", "#n/a", "none", "null", "-")
 
 @dataclass(frozen=True)
 class Log:
+    column: str  # The loss's.
     losses: dict[int, float]  # By the file's own numbers, or by row from 1.
     unit: str  # What those numbers count: "step", "epoch", or "row" if the file does not say.
     notes: list[str]  # What was assumed.
@@ -31,10 +32,16 @@ def log_of(rows: list[Row], column: str | None) -> Log:
     unit = "step" if step else "epoch" if position or is_mean else "row"
     has_clock = column_named(names, ("wall time", "timestamp"))  # These loggers append when a run is resumed.
 
+    if position and (blank := _ending_in_blanks(rows, loss, position)):
+        notes.append(
+            f"from {blank[0][0]} on the loss is blank, as pandas writes NaN, so it counts as not finite"
+        )
+        for _, row in blank:
+            row[loss] = None
+
     losses: dict[int, float] = {}
     for where, row in rows:
-        value = row.get(loss, "")
-        if isinstance(value, str) and value.strip().lower() in _NO_VALUE:
+        if _is_blank(value := row.get(loss, "")):
             if position is None:
                 raise UsageError(f"{where} has no loss, and without a step column the rest cannot be placed")
             continue  # Many loggers give an evaluation a row of its own.
@@ -51,7 +58,27 @@ def log_of(rows: list[Row], column: str | None) -> Log:
         raise UsageError("it has no losses")
     if is_mean and max(losses) <= len(losses):  # Keras gives TensorBoard the epoch in place of the step.
         unit = "epoch"
-    return Log(dict(sorted(losses.items())), unit, notes)
+    return Log(loss, dict(sorted(losses.items())), unit, notes)
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _NO_VALUE
+
+
+def _ending_in_blanks(rows: list[Row], loss: str, position: str) -> list[Row]:
+    """The rows of a diverged run: filled in like the last one with a loss, after it, and with none such before it."""
+
+    def filled(row: dict[str, Any]) -> set[str]:
+        return {name for name, value in row.items() if not _is_blank(value)}
+
+    last = max((place for place, (_, row) in enumerate(rows) if loss in filled(row)), default=None)
+    if last is None:
+        return []
+    others, step = filled(rows[last][1]) - {loss}, rows[last][1].get(position)
+    alike = [place for place, (_, row) in enumerate(rows) if loss in row and filled(row) == others]
+    if alike and alike[0] < last:  # It logs its loss only now and then.
+        return []
+    return [rows[place] for place in alike if rows[place][1].get(position) != step]
 
 
 def _widened(row: dict[str, Any]) -> dict[str, Any]:

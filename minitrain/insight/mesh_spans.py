@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from dataclasses import replace
 
-from minitrain.insight.traced_step import Span, TracedStep
+from minitrain.insight.traced_step import COLLECTIVES, COMPUTE, Span, TracedStep
 
 TENSOR, BUBBLE = "tensor", "bubble"
 _PASSES = ("forward", "backward")
@@ -12,6 +12,11 @@ _PASSES = ("forward", "backward")
 def on_mesh(step: TracedStep, tp_size: int, pp_size: int) -> TracedStep:
     spans = [span for rank in range(step.ranks) for span in _of_rank(step, rank, tp_size, pp_size)]
     return replace(step, spans=spans)
+
+
+def activities(any_mesh: bool) -> tuple[str, ...]:
+    """What a timeline's legend lists."""
+    return *COMPUTE, *COLLECTIVES, *((TENSOR, BUBBLE) if any_mesh else ())
 
 
 def bubble_share(step: TracedStep) -> float:

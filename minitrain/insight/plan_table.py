@@ -4,7 +4,7 @@ from typing import Any
 
 from tabulate import SEPARATING_LINE, tabulate
 
-from minitrain.insight.planner import Row
+from minitrain.insight.step_cost import Row
 
 _GROUPS = {"data": "replicas", "pipeline": "stages", "tensor": "tensor"}
 

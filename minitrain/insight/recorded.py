@@ -22,9 +22,8 @@ _TRAFFIC = ("calls", "bytes_sent", "seconds")
 class Costs:
     """Bytes a rank: the most that any rank measured, and what the stage's formula gives."""
 
-    memory: dict[
-        str, float
-    ]  # The kinds of model state, "transient", "peak" and, if not old, those with activations.
+    # The kinds of model state, "transient", "peak" and, if not old, those with activations.
+    memory: dict[str, float]
     memory_formula: dict[str, float]
     recomputed: float  # NaN if it is not known.
     process_peak: float
@@ -71,10 +70,6 @@ class RecordedRun:
             if name != "loss"
             and any(math.isfinite(value) for _, value in self.training[name] + self.test[name])
         ]
-
-    @property
-    def test_accuracy(self) -> float:
-        return self.last_test("accuracy")
 
     def last_test(self, name: str) -> float:
         return self.test[name][-1][1] if self.test.get(name) else math.nan

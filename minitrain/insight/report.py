@@ -11,10 +11,10 @@ from typing import Any
 import jinja2
 
 from minitrain import __version__
-from minitrain.errors import import_extra
-from minitrain.insight.mesh_spans import BUBBLE, TENSOR, bubble_share
+from minitrain.errors import import_extra, printable
+from minitrain.insight.mesh_spans import activities, bubble_share
 from minitrain.insight.recorded import RecordedRun, number
-from minitrain.insight.traced_step import COLLECTIVES, COMPUTE
+from minitrain.insight.traced_step import COLLECTIVES
 from minitrain.meter import formulas
 from minitrain.meter.meter import KINDS, MODEL_STATE
 
@@ -73,7 +73,7 @@ def render(runs: Sequence[RecordedRun]) -> str:
         kinds=KINDS,
         model_state=MODEL_STATE,
         collectives=(*COLLECTIVES, *(("all_to_all", "send_receive") if any_mesh else ())),
-        activities=(*COMPUTE, *COLLECTIVES, *((TENSOR, BUBBLE) if any_mesh else ())),
+        activities=activities(any_mesh),
     )
     return page.encode(errors="backslashreplace").decode()  # A file's name need not be valid Unicode.
 
@@ -105,7 +105,7 @@ def _names(runs: Sequence[RecordedRun]) -> list[str]:
     paths = [os.path.abspath(run.folder) for run in runs]
     parent = os.path.commonpath([os.path.dirname(path) for path in paths])
     names = [os.path.relpath(path, parent) for path in paths]
-    return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in name) for name in names]
+    return list(map(printable, names))
 
 
 def _settings(runs: Sequence[RecordedRun]) -> dict[str, list[str | None]]:

@@ -13,6 +13,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.meter.meter import owner_of
 from minitrain.nn.arrays import Array, DType, arrays_in
+from minitrain.nn.containers import recomputed_runs
 from minitrain.nn.half import is_half
 from minitrain.nn.mixed_precision import with_storage
 
@@ -79,12 +80,11 @@ def activations(units: Sequence[Sequence[Footprint]], recompute: bool) -> Activa
         by_unit = [_union(layer.kept for layer in unit) for unit in units]
         return Activations(_total(_union(by_unit)), 0, max(map(_total, by_unit), default=0), largest)
 
-    # A unit of n layers is cut into runs of √n. Each keeps its input, and is run again in its backward.
+    # Each run of layers keeps its input, and is run again in its backward.
     inputs: Buffers = {}
     peak = longest = 0.0
     for unit in units:
-        length = round(len(unit) ** 0.5)
-        runs = [unit[start : start + length] for start in range(0, len(unit), length)]
+        runs = recomputed_runs(unit)
         inputs |= _union(run[0].input for run in runs)
         for run in runs:
             again = _total(_union([run[0].input, *(layer.kept for layer in run)])) - _total(run[0].input)

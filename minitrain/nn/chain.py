@@ -1,10 +1,8 @@
 """A model of one's own whose layers run one after another."""
 
-from collections.abc import Iterator
-
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Sequential
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Context, Layer, held
 
 
 class Chain(Layer):
@@ -15,18 +13,10 @@ class Chain(Layer):
     """
 
     def links(self) -> list[Layer]:
-        return list(_layers_in(vars(self)))
+        return [member for _, member in held(vars(self).items()) if isinstance(member, Layer)]
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         return Sequential(*self.links()).forward(x, context)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         return Sequential(*self.links()).backward(dy, cache)
-
-
-def _layers_in(value: object) -> Iterator[Layer]:
-    if isinstance(value, Layer):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _layers_in(item)

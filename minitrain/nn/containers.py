@@ -1,10 +1,13 @@
 """Layers made of other layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.draws import one_pass, replay
 from minitrain.nn.layer import Context, Layer
+
+T = TypeVar("T")
 
 
 class Sequential(Layer):
@@ -62,3 +65,9 @@ class Recompute(Wrapper):
         x, before = cache
         _, inner_cache = replay(self.inner, x, before)
         return self.inner.backward(dy, inner_cache)
+
+
+def recomputed_runs(layers: Sequence[T]) -> list[Sequence[T]]:
+    """About √n runs of √n layers, which keeps the fewest activations alive (Chen et al., 2016)."""
+    length = round(len(layers) ** 0.5)
+    return [layers[start : start + length] for start in range(0, len(layers), length)]

@@ -60,9 +60,8 @@ def _unpack(x: Array, out: Array) -> None:
     That is wrong for infinities and NaN, and on Intel's processors slow for subnormals. A table does those.
     """
     signed, unsigned = x.view(np.int16), x.view(np.uint16)
-    has_subnormals = (
-        (unsigned[::499] & 0x7FFF) - 1 < 0x3FF
-    ).any()  # A sample will do: only time is at stake.
+    # A sample will do: only time is at stake.
+    has_subnormals = ((unsigned[::499] & 0x7FFF) - 1 < 0x3FF).any()
     if has_subnormals or signed.max() >= 0x7C00 or unsigned.max() >= 0xFC00:
         _every_float16().take(unsigned, out=out, mode="wrap")
         return

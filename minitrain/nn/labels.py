@@ -24,9 +24,6 @@ def class_labels(labels: Array, outputs: Array) -> Array:
             f"this loss takes outputs of shape (examples, classes), not {np.shape(outputs)}{advice}"
         )
     count, classes = outputs.shape
-    is_plain = count and labels.shape == (count,) and labels.dtype.kind in "iu"
-    if is_plain and min(values := labels.tolist()) >= 0 and max(values) < classes:  # Quicker than NumPy's.
-        return labels
     wanted = f"labels must be integers from 0 to {classes - 1}, as the model has {classes} outputs"
     if labels.shape != (count,):
         advice = "; for one-hot labels, pass labels.argmax(axis=1)" * (labels.shape == outputs.shape)
@@ -35,6 +32,6 @@ def class_labels(labels: Array, outputs: Array) -> Array:
         labels = labels.astype(np.intp)
     if labels.dtype.kind not in "iu":
         raise UsageError(f"{wanted}, not {labels.dtype} values such as {labels[:1].tolist()[0]!r}")
-    if (outside := (labels < 0) | (labels >= classes)).any():
-        raise UsageError(f"label {labels[outside][0]} is out of range: {wanted}")
+    if outside := [label for label in labels.tolist() if not 0 <= label < classes]:  # Quicker than NumPy's.
+        raise UsageError(f"label {outside[0]} is out of range: {wanted}")
     return labels

@@ -107,7 +107,7 @@ class Layer:
         return {name: member for name, member in _walk(self, "", set()) if isinstance(member, kind)}
 
 
-def _held(
+def held(
     members: Iterable[tuple[object, object]],
 ) -> Iterator[tuple[str, Layer | Parameter | RunningAverage]]:
     """The layers, parameters and buffers among `members`, also inside lists and dicts, by relative path."""
@@ -115,7 +115,7 @@ def _held(
         if isinstance(member, Layer | Parameter | RunningAverage):
             yield str(key), member
         elif isinstance(member, dict | list | tuple):
-            for path, inner in _held(member.items() if isinstance(member, dict) else enumerate(member)):
+            for path, inner in held(member.items() if isinstance(member, dict) else enumerate(member)):
                 yield f"{key}.{path}", inner
 
 
@@ -126,7 +126,7 @@ def _walk(value: object, path: str, seen: set[int]) -> Iterator[tuple[str, objec
     seen.add(id(value))
     yield path, value
     if isinstance(value, Layer):
-        for key, member in _held(value._members()):
+        for key, member in held(value._members()):
             yield from _walk(member, f"{path}.{key}".strip("."), seen)
 
 
@@ -135,7 +135,7 @@ def _outline(layer: Layer, path: str, seen: dict[int, str]) -> list[str]:
     seen[id(layer)] = path or "the model"
     settings = {key: repr(value) for key, value in public_settings(layer).items() if key not in vars(Layer)}
     lines, listed = [], set()
-    for key, member in _held(layer._members()):
+    for key, member in held(layer._members()):
         if key.startswith("layers.") and id(member) in listed:  # A Sequential holds each under two paths.
             continue
         listed.add(id(member))

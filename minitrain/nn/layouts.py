@@ -15,7 +15,7 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.chain import Chain
 from minitrain.nn.containers import Sequential, Wrapper
 from minitrain.nn.convolution import Conv2d
-from minitrain.nn.layer import Layer
+from minitrain.nn.layer import Layer, held
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.normalization import BatchNorm, LayerNorm
 from minitrain.nn.parameter import Parameter, RunningAverage
@@ -54,6 +54,10 @@ class Layouts:
 
     by_name: Mapping[str, Layout]
     notes: Sequence[str] = ()
+
+    def first_names(self) -> dict[str, str]:
+        """For each further name of a tied tensor, the one under which we keep it."""
+        return {alias: name for name in self.by_name for alias in self.of(name).aliases}
 
     def of(self, name: str) -> Layout:
         return self.by_name.get(name, Layout())
@@ -184,9 +188,8 @@ def _follow_inner_layers(layer: Layer, features: _Features, uses: list[_Use]) ->
     if isinstance(layer, Sequential | Chain):
         inner = layer.links() if isinstance(layer, Chain) else list(layer.layers.values())
     is_known = type(layer).forward.__module__.startswith("minitrain.")
-    if (
-        is_known and not inner and layer.named_parameters()
-    ):  # An embedding has its features last in PyTorch too.
+    # An embedding has its features last in PyTorch too.
+    if is_known and not inner and layer.named_parameters():
         return _Features(False)
     own_layer = "" if is_known else f"your {type(layer).__name__}"
     features.own_layer = features.own_layer or own_layer
@@ -204,27 +207,17 @@ def _require_known(features: _Features) -> None:
         )
 
 
-def _members(value: object) -> Iterator[tuple[str, object]]:
-    """The layers and tensors that `value` holds, also in lists and dicts, by the paths that name them."""
-    held: dict[Any, object] = {}
-    if isinstance(value, Wrapper):
-        held = {"": value.inner}
-    elif isinstance(value, Sequential):
-        held = {key: member for key, member in vars(value).items() if key != "layers"} | value.layers
-    elif isinstance(value, Layer | dict):
-        held = vars(value) if isinstance(value, Layer) else value
-    elif isinstance(value, list | tuple):
-        held = dict(enumerate(value))
-    for key, member in held.items():
-        if isinstance(member, Layer | Parameter | RunningAverage):
-            yield str(key), member
-        else:
-            yield from ((f"{key}.{path}", inner) for path, inner in _members(member))
+def _members(layer: Layer) -> Iterator[tuple[str, object]]:
+    """The layers and tensors that it holds, by the paths that name them."""
+    members = {"": layer.inner} if isinstance(layer, Wrapper) else vars(layer)
+    if isinstance(layer, Sequential):
+        members = {key: member for key, member in members.items() if key != "layers"} | layer.layers
+    return held(members.items())
 
 
 def _every_path(value: object, path: str, above: tuple[object, ...]) -> Iterator[tuple[str, object]]:
     """Unlike `named_parameters`, this comes to a tied tensor once for each of its names."""
     yield path, value
-    for key, member in _members(value):
+    for key, member in _members(value) if isinstance(value, Layer) else ():
         if not any(member is outer for outer in above):
             yield from _every_path(member, f"{path}.{key}".strip("."), (*above, value))

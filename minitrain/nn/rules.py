@@ -69,9 +69,8 @@ class Watch:
     def _forward(self, layer: Layer, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         given = [*arguments, *named.values()]
         if len(given) != 2 or not isinstance(given[0], np.ndarray) or not isinstance(given[1], Context):
-            return forward(
-                *arguments, **named
-            )  # A part with a signature of its own: its owner answers for it.
+            # A part with a signature of its own: its owner answers for it.
+            return forward(*arguments, **named)
         who, context = title(layer, "forward"), given[1].snapshot()
         attributes = dict(vars(layer))
         with _unchanged(who, layer, "x", given[0]):

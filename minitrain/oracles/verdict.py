@@ -1,13 +1,13 @@
 """Measure how far two runs' notes are apart, and find the first place where that is too far."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from minitrain.nn.closeness import relative_error
 from minitrain.oracles.cases import Case
-from minitrain.oracles.references.exchange import Array, Tensors, named_under, watched_steps
+from minitrain.oracles.references.exchange import Tensors, named_under, watched_steps
 
 # In the order in which a step produces them, so that the first difference is nearest to its cause.
 KINDS = {
@@ -55,17 +55,6 @@ def bound_for(case: Case, kind: str, step: int) -> float | None:
         # Adam's first update is about lr·sign(g), so rounding decides it wherever g is near zero.
         return 1e-5 if step == 1 and kind not in ("weights", "evaluation") else None
     return 1e-2 if kind == "loss" and step <= 10 else None
-
-
-def relative_error(ours: Array | None, theirs: Array | None, floor: float = 0.0) -> float:
-    """max |ours − theirs| / max(max |theirs|, floor). Infinite if either is missing, misshapen or not finite."""
-    if ours is None or theirs is None or ours.shape != theirs.shape:
-        return math.inf
-    if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        return math.inf
-    error = float(np.abs(ours.astype(np.float64) - theirs).max())
-    scale = max(float(np.abs(theirs).max()), floor)
-    return error / scale if scale else math.inf if error else 0.0
 
 
 def differences(ours: Tensors, theirs: Tensors, case: Case) -> list[Difference]:

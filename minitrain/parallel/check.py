@@ -12,6 +12,7 @@ from minitrain.comm.supervision.launch import launch
 from minitrain.comm.supervision.starting import under_mpirun
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
+from minitrain.nn.closeness import relative_error
 from minitrain.nn.losses import Loss
 from minitrain.optim import SGD
 from minitrain.parallel.engine import Engine
@@ -57,7 +58,7 @@ def _check(
         spread = _on_engine(engine, x, targets, loss, steps, pieces[comm.rank :: comm.size])
         plain = _in_one_process(copy.deepcopy(model), x, targets, loss, steps, pieces)
         errors = {
-            what: np.abs(ours - expected).max() / max(np.abs(expected).max(), 1e-3)
+            what: relative_error(ours, expected, floor=1e-3)
             for (what, ours), (_, expected) in zip(spread, plain, strict=True)
         }
         by_rank = comm.all_gather_objects(errors)

@@ -98,9 +98,8 @@ class Engine:
             example=example,
         )
         self.mesh = self._spread.mesh
-        self.bookkeeping = (
-            self._spread.aside.world
-        )  # For all that is neither the model's tensors nor activations.
+        # For all that is neither the model's tensors nor activations.
+        self.bookkeeping = self._spread.aside.world
         self._spread.tensors.initialize(self.seed)
         self._referee = Referee(self._spread.aside)
         self._summed = False

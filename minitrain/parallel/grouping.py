@@ -8,6 +8,7 @@ from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import DType
+from minitrain.nn.containers import recomputed_runs
 from minitrain.nn.layer import is_plain
 from minitrain.nn.mixed_precision import with_storage
 from minitrain.nn.parameter import RunningAverage
@@ -143,10 +144,6 @@ def _runnable(group: list[Link], dtype: DType, recompute: bool, is_first: bool) 
     layers = [
         checked(with_storage(layer, dtype), link.needs_dx) for layer, link in zip(layers, group, strict=True)
     ]
-    return nn.Sequential(*_recomputed(layers) if recompute else layers)
-
-
-def _recomputed(layers: list[nn.Layer]) -> list[nn.Layer]:
-    """About √n runs of √n layers, which keeps the fewest activations alive (Chen et al., 2016)."""
-    length = round(len(layers) ** 0.5)
-    return [nn.Recompute(nn.Sequential(*layers[i : i + length])) for i in range(0, len(layers), length)]
+    if recompute:
+        layers = [nn.Recompute(nn.Sequential(*run)) for run in recomputed_runs(layers)]
+    return nn.Sequential(*layers)

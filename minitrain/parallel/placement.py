@@ -16,9 +16,8 @@ from minitrain.parallel.splitting import head_counts, split_model
 
 @dataclass(frozen=True)
 class Placement:
-    model: (
-        nn.Layer
-    )  # The one that runs: the user's, or a copy whose parameters are one tensor-parallel rank's.
+    # The one that runs: the user's, or a copy whose parameters are one tensor-parallel rank's.
+    model: nn.Layer
     groups: list[list[Link]]  # One for each unit.
     stages: list[int]  # The pipeline stage of each group.
 

@@ -14,7 +14,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, is_plain
+from minitrain.nn.layer import Context, held, is_plain
 from minitrain.parallel.grouping import chain_of
 from minitrain.parallel.slicing import Slicing, SplitParameter
 from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
@@ -70,15 +70,8 @@ def keep_own_heads(attention: nn.CausalAttention, slicing: Slicing) -> None:
 
 def _uses(model: nn.Layer) -> Counter[int]:
     """In how many places each layer and parameter is held, by id. What is in several has to stay whole."""
-
-    def held(value: object) -> Iterator[int]:
-        if isinstance(value, nn.Layer | nn.Parameter):
-            yield id(value)
-        elif isinstance(value, dict | list | tuple):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from held(item)
-
-    uses = Counter(key for layer in model.named_layers().values() for key in held(vars(layer)))
+    layers = model.named_layers().values()
+    uses = Counter(id(member) for layer in layers for _, member in held(vars(layer).items()))
     return uses | Counter(id(link.layer) for link in chain_of(model))
 
 

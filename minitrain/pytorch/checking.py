@@ -13,6 +13,7 @@ from minitrain.comm.supervision.launch import launch
 from minitrain.comm.supervision.starting import under_mpirun
 from minitrain.errors import UsageError, import_extra
 from minitrain.nn.arrays import Array
+from minitrain.nn.closeness import relative_error
 from minitrain.nn.layouts import layouts_of
 from minitrain.nn.losses import Loss
 from minitrain.optim import SGD, Optimizer
@@ -20,7 +21,7 @@ from minitrain.parallel.custody import release
 from minitrain.pytorch import update_causes
 from minitrain.pytorch.forward_causes import locate
 from minitrain.pytorch.sides import Plan, Step, torch_cross_entropy, torch_step
-from minitrain.pytorch.twins import Twins, channels_first, difference, paired
+from minitrain.pytorch.twins import Twins, channels_first, paired
 from minitrain.pytorch.weights import as_array
 
 
@@ -98,27 +99,27 @@ def _differences(
     twins: Twins, plan: Plan, ours: Step, theirs: Step, torch_optimizer: Any, replicas: int
 ) -> Iterator[tuple[str, float, Callable[[], str]]]:
     """Each place, its error and a way to explain it, in the order in which a step computes them."""
-    error = min(difference(way, theirs.outputs) for way in (ours.outputs, channels_first(ours.outputs)))
+    error = min(relative_error(way, theirs.outputs) for way in (ours.outputs, channels_first(ours.outputs)))
     yield (
         "the outputs",
         error,
         lambda: "smaller differences have grown, or the run diverges; try a lower rate",
     )
-    error = difference(np.array(ours.loss), np.array(theirs.loss), 1e-4)
+    error = relative_error(np.array(ours.loss), np.array(theirs.loss), 1e-4)
     yield "the loss", error, partial(update_causes.of_loss, ours.loss, theirs.loss, len(plan.x) // replicas)
 
     # Some gradients are truly zero, such as a bias's ahead of a BatchNorm. What is left is rounding, which Adam
     # makes large, so small tensors are measured against a share of the model's largest entry.
     names, floor = list(twins.model.named_parameters()), 1e-4 * _largest(theirs.gradients)
     for name in reversed(names):
-        error = difference(ours.gradients[name], theirs.gradients[name], floor)
+        error = relative_error(ours.gradients[name], theirs.gradients[name], floor)
         yield f"the gradient of {twins.label(name)}", error, partial(update_causes.of_gradient, twins, name)
     floor = 0.1 * _largest({name: theirs.weights[name] for name in names})
     for name in twins.model.named_buffers():
-        error = difference(ours.weights[name], theirs.weights[name], floor)
+        error = relative_error(ours.weights[name], theirs.weights[name], floor)
         yield twins.label(name), error, partial(update_causes.of_statistic, twins, name)
     for name in names:
-        error = difference(ours.weights[name], theirs.weights[name], floor)
+        error = relative_error(ours.weights[name], theirs.weights[name], floor)
         explain = partial(update_causes.of_weight, twins, name, plan, torch_optimizer)
         yield f"the updated {twins.label(name)}", error, explain
 

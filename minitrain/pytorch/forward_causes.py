@@ -10,9 +10,10 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.closeness import relative_error
 from minitrain.nn.layouts import Layout
 from minitrain.pytorch.sides import Plan, forward
-from minitrain.pytorch.twins import Twins, channels_first, difference
+from minitrain.pytorch.twins import Twins, channels_first
 from minitrain.pytorch.weights import as_array
 
 Call = tuple[str, Array, Array]  # The name of a layer's first parameter, its input, and its output.
@@ -95,12 +96,12 @@ def _agree(theirs: Array, channels: int, tolerance: float, ours: Array) -> bool:
         if ours.ndim == 4
         else [Layout(flattened=[(-1, channels)]).to_torch(ours)]
     )
-    return any(difference(way, theirs) <= tolerance for way in ways)
+    return any(relative_error(way, theirs) <= tolerance for way in ways)
 
 
 def _between(ours: Array, theirs: Array, previous: str, tolerance: float) -> str:
     ours, theirs = (np.sort(values.reshape(len(values), -1)) for values in (ours, theirs))
-    if difference(ours, theirs) <= tolerance:
+    if relative_error(ours, theirs) <= tolerance:
         return (
             "the flatten order: the values are the same, in another order. The module should flatten its "
             "(C, H, W) images as they are, with no permute, since the copied weights are in that order"

@@ -41,7 +41,7 @@ class Twins:
 
 def paired(model: nn.Layer, module: Any, layouts: Layouts) -> Twins:
     """By name if both have the same names, and otherwise in the order in which they were declared."""
-    first_names = {alias: name for name in layouts.by_name for alias in layouts.of(name).aliases}
+    first_names = layouts.first_names()
     statistics = {name.rpartition(".")[2] for name in model.named_buffers()} | {"running_mean", "running_var"}
     buffers = [key for key, _ in module.named_buffers() if key.rpartition(".")[2] in statistics]
     parameters = [key for key, _ in module.named_parameters()]
@@ -80,10 +80,3 @@ def _require_same_shapes(twins: Twins) -> None:
 
 def channels_first(x: Array) -> Array:
     return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if x.ndim == 4 else x
-
-
-def difference(ours: Array, theirs: Array, floor: float = 0.0) -> float:
-    """The largest difference over the largest entry, or over `floor` if that is more."""
-    if ours.shape != theirs.shape or not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        return np.inf
-    return float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), floor, 1e-300))

@@ -12,7 +12,8 @@ from minitrain import models, nn
 from minitrain.data.text import Characters, Tokenizer
 from minitrain.errors import UsageError
 from minitrain.runs.folder import CONFIG, read_config
-from minitrain.runs.gpt2 import TOKENIZER, gpt2_shape, gpt2_tokenizer, is_gpt2_source
+from minitrain.runs.gpt2 import TOKENIZER, gpt2_shape, is_gpt2_source
+from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
 from minitrain.runs.hub import HUB
 
 
@@ -70,7 +71,9 @@ class Blueprint:
             return cls(**shape, positions=shape["context"], tokenizer=tokenizer)
         path = Path(source)
         if not os.path.exists(path):
-            raise UsageError(f"--init-from: there is no {source}; a published model is named {HUB}NAME")
+            raise UsageError(
+                f"there is no {source} to take a model from; a published model is named {HUB}NAME"
+            )
         if path.suffix.lower() == ".safetensors" and path.is_file():
             return cls.from_config(_of_export(path), path)
         folder = path if path.is_dir() else path.parent

@@ -3,16 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from minitrain import data, models, nn
 from minitrain.comm import Communicator
-from minitrain.comm.together import on_each_rank
 from minitrain.data import Preprocess
 from minitrain.errors import UsageError
 from minitrain.nn.losses import Loss
 from minitrain.recipes.recipe import Task
+from minitrain.recipes.sharing import load_everywhere
 from minitrain.train.settings import Settings
 
 
@@ -56,19 +55,10 @@ class ImageRecipe:
 
 
 def load_data(settings: Settings, comm: Communicator) -> data.Data:
-    """Rank 0 goes first, so that a set is downloaded and parsed once, and the others only map it."""
-    load = partial(data.load, image_size=settings.image_size)
-    with comm.without_deadline():
-        first = on_each_rank(
-            comm, lambda: load(settings.data, test_data=settings.test_data) if comm.rank == 0 else None
-        )
-        source, test = comm.all_gather_objects((first.source, first.test_source) if first else (None, None))[
-            0
-        ]
-        loaded = on_each_rank(comm, lambda: first or load(source, test_data=test))
-    if len(set(comm.all_gather_objects(loaded.fingerprint))) > 1:
-        raise UsageError(f"{loaded.source} does not hold the same data on every machine")
-    return loaded
+    def load(source: str | None, test: str | None) -> data.Data:
+        return data.load(source, test_data=test, image_size=settings.image_size)
+
+    return load_everywhere(load, settings, comm)
 
 
 def _depth(settings: Settings) -> int:

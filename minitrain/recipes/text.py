@@ -7,12 +7,13 @@ from typing import Any
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.comm.together import on_each_rank, on_first_rank
+from minitrain.comm.together import on_first_rank
 from minitrain.data.text import Tokenizer
 from minitrain.data.text_loading import Text, load_text
 from minitrain.errors import UsageError, warn
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.recipe import Task
+from minitrain.recipes.sharing import load_everywhere
 from minitrain.runs.hub import HUB
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
@@ -105,16 +106,11 @@ def _load(settings: Settings, context: int, start: Blueprint | None, comm: Commu
             )
         return opened
 
-    def load() -> Text:
-        source = "opticks" if settings.data is None else settings.data
+    def load(source: str | None, test: str | None) -> Text:
         known = (start.vocabulary, tokenizer) if start else (None, None)
-        return load_text(source, settings.test_data, context, *known)
+        return load_text("opticks" if source is None else source, test, context, *known)
 
-    first = on_each_rank(comm, lambda: load() if comm.rank == 0 else None)
-    text = on_each_rank(comm, lambda: first or load())
-    if len(set(comm.all_gather_objects(text.fingerprint))) > 1:
-        raise UsageError(f"{text.source} does not hold the same data on every machine")
-    return text
+    return load_everywhere(load, settings, comm)
 
 
 def _values_a_window(blueprint: Blueprint) -> int:

@@ -75,7 +75,7 @@ def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> StoredWeigh
 
 def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredWeights:
     """Each tensor is converted as it is read. A tied one may be there under any of its names."""
-    first_names = {alias: name for name in layouts.by_name for alias in layouts.of(name).aliases}
+    first_names = layouts.first_names()
     keys: dict[str, list[str]] = {}
     for key in state_dict:
         if key.rpartition(".")[2] != "num_batches_tracked":  # PyTorch's BatchNorm counts; ours need not.

@@ -1,7 +1,6 @@
 """GPT-2 in Hugging Face's format. It is `models.gpt` under other names: its matrices are (in, out) too."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from minitrain import nn
-from minitrain.errors import UsageError, import_extra
+from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.runs.folder import CHECKPOINT, CONFIG, read_json
 from minitrain.runs.hub import HUB, model_file
@@ -69,7 +68,7 @@ def is_gpt2_source(source: str | Path) -> bool:
 
 def gpt2_shape(source: str | Path) -> dict[str, int]:
     """The arguments of `models.gpt`: vocabulary, layers, heads, width and context."""
-    config = read_json(_required(source, CONFIG))
+    config = read_json(required_file(source, CONFIG))
     if config.get("model_type") != "gpt2":
         raise UsageError(
             f"{source} is a model of type {config.get('model_type')!r}; only 'gpt2' can be loaded"
@@ -89,7 +88,7 @@ def gpt2_shape(source: str | Path) -> dict[str, int]:
 def gpt2_weights(source: str | Path, context: int | None = None) -> StoredWeights:
     """The tensors by our names, read one at a time. A shorter `context` keeps the first positions."""
     names = gpt2_names(gpt2_shape(source)["layers"])
-    path = _required(source, WEIGHTS)
+    path = required_file(source, WEIGHTS)
     try:
         with safe_open(path, "np") as file:
             keys = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
@@ -125,43 +124,7 @@ def gpt2_weights_for(source: str | Path, model: nn.Layer) -> StoredWeights:
     return gpt2_weights(source, positions.shape[0] if positions else None)
 
 
-class Tokenizer:
-    """Text to tokens and back, as the `tokenizers` library reads it from a tokenizer.json."""
-
-    def __init__(self, path: Path) -> None:
-        library = import_extra("tokenizers", "a published model's tokenizer")
-        self.path = path
-        try:
-            described = library.Tokenizer.from_file(str(path))
-        except Exception as error:  # It raises nothing narrower.
-            raise UsageError(f"{path} is damaged: {error}") from error
-        # A file may ask for texts to be cut or padded to one length. Versions before 1.0 have no `compile`.
-        if hasattr(described, "compile"):
-            described.truncation = described.padding = None
-            self._tokenizer = described.compile()
-        else:
-            described.no_truncation()
-            described.no_padding()
-            self._tokenizer = described
-
-    def encode(self, text: str) -> Array:
-        try:
-            return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
-        except Exception as error:
-            raise UsageError(
-                f"the text has a character that {self.path} has no token for ({error})"
-            ) from error
-
-    def decode(self, tokens: Iterable[int]) -> str:
-        """Bytes that are not yet a whole character come out as U+FFFD."""
-        return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False))
-
-
-def gpt2_tokenizer(source: str | Path) -> Tokenizer:
-    return Tokenizer(_required(source, TOKENIZER))
-
-
-def _required(source: str | Path, name: str) -> Path:
+def required_file(source: str | Path, name: str) -> Path:
     if (path := model_file(source, name)) is None:
         saver = "tokenizer" if name == TOKENIZER else "model"
         raise UsageError(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
+from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.runs.checkpoint_file import CheckpointReader
 
@@ -28,10 +29,18 @@ class StoredWeights(Mapping[str, Array]):
         return len(self._names)
 
 
-def checkpoint_weights(path: Path) -> StoredWeights:
-    """The master weights and buffers, without the optimiser's state."""
+def checkpoint_step(path: Path) -> int:
     with closing(CheckpointReader(path)) as reader:
-        keys = {k.partition("/")[2]: k for k in reader.names() if k.startswith(("weights/", "buffers/"))}
+        return int(reader.state["position"]["step"])
+
+
+def checkpoint_weights(path: Path, *, ema: bool = False) -> StoredWeights:
+    """The master weights, or their average, and the buffers, without the optimiser's state."""
+    groups = ("ema/" if ema else "weights/", "buffers/")
+    with closing(CheckpointReader(path)) as reader:
+        keys = {key.partition("/")[2]: key for key in reader.names() if key.startswith(groups)}
+    if ema and not any(key.startswith("ema/") for key in keys.values()):
+        raise UsageError(f"{path.parent} was trained without --ema, so it has no averaged weights")
 
     def read(name: str) -> Array:
         with closing(CheckpointReader(path)) as reader:

@@ -100,7 +100,7 @@ def _expected_activations(trainer: Training) -> Activations | None:
         x, _ = examples.load(np.arange(1), settings)
     else:
         return None
-    links = split_chain(trainer.model, settings.slices or settings.tp_size, settings.tp_size)
+    links = split_chain(trainer.model, settings.slice_count, settings.tp_size)
     try:
         x = as_input(x, settings.master_dtype, settings.storage_dtype)
         found = footprints_by_name(links, x, settings.storage_dtype)

@@ -157,6 +157,10 @@ class Settings:
     def master_dtype(self) -> DType:
         return master_dtype(self.precision)
 
+    @property
+    def slice_count(self) -> int:
+        return self.slices or self.tp_size
+
     def replicas_on(self, ranks: int) -> int:
         """The data-parallel size."""
         return max(ranks // (self.tp_size * self.pp_size), 1)

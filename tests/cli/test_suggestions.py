@@ -3,7 +3,8 @@
 import pytest
 
 from minitrain.cli.flags import add_training_flags
-from minitrain.cli.main import Parser, main
+from minitrain.cli.main import main
+from minitrain.cli.parser import Parser
 from minitrain.errors import UsageError
 
 
@@ -26,7 +27,14 @@ def test_commands(capsys, typed, hint):
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("--epocs 2", "--epochs"), ("-epochs 2", "--epochs"), ("--LR 1", "--lr"), ("--qqqq -1", None)],
+    [
+        ("--epocs 2", "--epochs"),
+        ("-epochs 2", "--epochs"),
+        ("--LR 1", "--lr"),
+        ("--learning-rate 1", "--lr"),
+        ("--batchsize 4", "--batch-size"),
+        ("--qqqq -1", None),
+    ],
 )
 def test_training_flags(typed, meant):
     parser = Parser()

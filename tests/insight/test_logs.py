@@ -104,6 +104,23 @@ def test_an_unclear_log_is_refused(content, message):
         read(content)
 
 
+@pytest.mark.parametrize(
+    ("content", "losses"),
+    [
+        ("step,loss\n1,2\n2,\n3,\n", {1: 2, 2: np.nan, 3: np.nan}),
+        ("step,loss,lr,val_loss\n1,2,1,\n2,,1,\n2,,,5\n", {1: 2, 2: np.nan}),
+        ("step,loss,val_loss\n1,2,\n2,,5\n,,\n", {1: 2}),
+        ("step,loss,lr\n1,,1\n2,2,1\n3,,1\n", {2: 2}),
+    ],
+)
+def test_a_diverged_runs_blanks_are_told_from_rows_that_never_had_a_loss(content, losses):
+    np.testing.assert_equal(read(content).losses, losses)
+
+
+def test_the_epoch_is_not_a_column_that_only_mentions_it():
+    assert read("epoch_seconds,epoch,loss\n31,1,2\n30,2,1\n").losses == {1: 2, 2: 1}
+
+
 def write(name, header, numbers, losses):
     Path(name).write_text(
         "\n".join([header, *(f"{n},{loss}" for n, loss in zip(numbers, losses, strict=True))])
@@ -114,6 +131,13 @@ def write(name, header, numbers, losses):
 def against(capsys):
     write("ours.csv", "step,loss", range(1, 13), LOSSES)
     return lambda *arguments: compare(capsys, "ours.csv", *arguments)
+
+
+def test_a_column_that_no_log_has_is_refused(against):
+    write("theirs.csv", "step,nll", range(1, 13), LOSSES)
+    assert against("theirs.csv", "--column", "nll")[0] == 0
+    status, printed = against("ours.csv", "--column", "val_loss")
+    assert status == 2 and "no log here has a column 'val_loss'" in printed
 
 
 def test_numpy_and_packed_files(against):

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.planner import EVERY_RECIPE, RECOMPUTING, TOLERANCES, beyond, byte_errors, plan
 from minitrain.cli.main import main
+from minitrain.cli.quantities import bandwidth
 
 # Table 1 of Rajbhandari et al. (arXiv 1910.02054): GB a rank at stages 1, 2 and 3, as printed there.
 TABLE_1 = {
@@ -183,3 +184,8 @@ def test_refusals(flags, message, capsys):
     assert main(["plan", *flags.split()]) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize("text", ["100MB/s", "100MBps", "100 MB", "800Mbps", "800mbps", "0.8Gbit/s", "1e8"])
+def test_a_bandwidth_in_bits_or_in_bytes(text):
+    assert bandwidth(text) == 1e8

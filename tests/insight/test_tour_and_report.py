@@ -154,9 +154,8 @@ def test_the_charted_step_has_the_sawtooth_and_the_true_peak(toured):
 
 def test_runs_that_lack_something_say_so(copy_run):
     copy_run("all/unfinished", summary=None)
-    copy_run(
-        "all/untraced", config=lambda config: config | {"trace": False}
-    )  # Its trace is an earlier job's.
+    # Its trace is an earlier job's.
+    copy_run("all/untraced", config=lambda config: config | {"trace": False})
     copy_run("all/stepless", trace=lambda trace: {"traceEvents": trace["traceEvents"][:1]})
     copy_run("all/foreign", config=lambda _: {}, summary=lambda _: {"steps": 3}, trace=None, evaluations=None)
     Path("all/unfinished/metrics.jsonl").write_text(
@@ -207,6 +206,13 @@ def test_runs_with_different_metrics_share_a_page(copy_run):
     columns, drawn = report_of("older", "own")
     assert columns == [["test accuracy", "test mae"], ["0.5000", "–"], ["–", "0.25000"]]
     assert len(drawn) == 3
+
+
+def test_a_setting_that_one_run_lacks_is_not_in_common(copy_run):
+    runs = copy_run("one"), copy_run("other", config=lambda config: config | {"only_here": 1})
+    assert main(["report", *runs, "--out", "page.html"]) == 0
+    differing, _, common = Path("page.html").read_text().partition("Settings in common")
+    assert "only_here" in differing and "only_here" not in common and "batch_size" in common
 
 
 def test_a_long_curve_is_averaged_around_its_gaps():

@@ -124,9 +124,8 @@ def test_float16_conversions_equal_numpys_on_every_value_and_every_tie():
         np.r_[halves[:1], halves[1:0x400], halves[0x8000:0x8001]],
         halves[0x8400:0xFC00],
     ):
-        x = np.zeros(
-            (len(some), 499), np.float16
-        )  # With no infinity, and no subnormal where `widen` samples.
+        # With no infinity, and no subnormal where `widen` samples.
+        x = np.zeros((len(some), 499), np.float16)
         x[:, 1] = some
         np.testing.assert_array_equal(widen(x)[:, 1].view("u4"), some.astype("f4").view("u4"))
     exact = halves[:0x7C00].astype(np.float32)

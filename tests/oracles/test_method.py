@@ -11,9 +11,10 @@ import pytest
 
 from minitrain.cli.main import main
 from minitrain.errors import RunError
+from minitrain.nn.closeness import relative_error
 from minitrain.oracles import launch, recordings, references
 from minitrain.oracles.cases import CASES, FRAMEWORKS, Case
-from minitrain.oracles.verdict import differences, relative_error
+from minitrain.oracles.verdict import differences
 from minitrain.recipes.catalogue import RECIPES
 
 

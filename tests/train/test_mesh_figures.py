@@ -35,9 +35,8 @@ def runs(world):
         "dp": fit(world),
         "wide": fit(world, heads=4, width=64, tp_size=4),
     }
-    room.available_memory = lambda processes: (
-        200_000
-    )  # Enough for two micro-batches a rank, but not for eight.
+    # Enough for two micro-batches a rank, but not for eight.
+    room.available_memory = lambda processes: 200_000
     fit(world, tp_size=2, pp_size=2)
     with pytest.raises(UsageError) as refusal:
         fit(world, tp_size=2, pp_size=2, pipeline="gpipe")

@@ -14,10 +14,11 @@ from minitrain.runs.checkpoint_file import CheckpointReader
 from tests.ranks import on_ranks
 
 RNG = np.random.default_rng(1)
+# Five chunks: one rank idles in the last round.
 X, LABELS = (
     RNG.standard_normal((431, 4)),
     RNG.integers(0, 3, 431),
-)  # Five chunks: one rank idles in the last round.
+)
 
 
 def linear():
