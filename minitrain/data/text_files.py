@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from minitrain.data.folders import lies_inside
 from minitrain.data.text import TokenFile
 from minitrain.data.text_download import shakespeare
 from minitrain.errors import UsageError
@@ -37,8 +38,10 @@ def read_corpus(source: str, without: str | None = None) -> Corpus:
     if _holds_tokens(path):
         return Corpus(str(path), read_tokens(path))
     files = _texts_in(path) if path.is_dir() else [path]
-    if without and without not in NAMES and path.resolve() in (inside := Path(without).resolve()).parents:
-        files = [file for file in files if not file.resolve().is_relative_to(inside)]
+    if without and without not in NAMES and lies_inside(without, path):
+        files = [file for file in files if not file.resolve().is_relative_to(Path(without).resolve())]
+        if not files:
+            raise UsageError(f"{path} holds nothing to train on besides its test set, {without}")
     text = "".join(map(read_text, files))
     if not text:
         raise UsageError(f"{path} is empty: it holds no text")

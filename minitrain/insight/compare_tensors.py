@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minitrain.runs.stored_weights import checkpoint_step, checkpoint_weights
+from minitrain.runs.stored_weights import CheckpointWeights
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class TensorGap:
 
 def tensor_gaps(base: Path, other: Path) -> tuple[str, list[TensorGap]]:
     """A sentence on the two checkpoints, and the weights and buffers that differ, the worst first."""
-    steps = [checkpoint_step(path) for path in (base, other)]
+    ours, theirs = CheckpointWeights(base), CheckpointWeights(other)
+    steps = ours.step, theirs.step
     if steps[0] != steps[1]:
         return f"their checkpoints are of steps {steps[0]:,} and {steps[1]:,}, so no tensors are compared", []
-    ours, theirs = checkpoint_weights(base), checkpoint_weights(other)
     gaps, compared = [], 0
     for name in (name for name in ours if name in theirs):
         a, b = ours[name].astype(np.float64), theirs[name].astype(np.float64)

@@ -13,7 +13,7 @@ from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.catalogue import is_recipe_run, model_of_run
 from minitrain.runs.exports import SUFFIX, is_export, layouts_by_name, write_export
 from minitrain.runs.folder import CHECKPOINT, read_config
-from minitrain.runs.stored_weights import checkpoint_step, checkpoint_weights
+from minitrain.runs.stored_weights import CheckpointWeights
 
 
 def export(
@@ -25,11 +25,8 @@ def export(
         raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
     if target.exists() and not overwrite and not is_export(target):
         raise UsageError(f"{target} exists and is no minitrain export; give --overwrite to replace it")
-    weights, step = (
-        dict(checkpoint_weights(folder / CHECKPOINT, ema=ema)),
-        checkpoint_step(folder / CHECKPOINT),
-    )
-    metadata = {"minitrain": __version__, "step": str(step), "weights": "ema" if ema else "weights"}
+    weights = CheckpointWeights(folder / CHECKPOINT, ema=ema)
+    metadata = {"minitrain": __version__, "step": str(weights.step), "weights": "ema" if ema else "weights"}
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
         metadata |= Blueprint.from_config(config).metadata() if config["recipe"] == "gpt" else {}

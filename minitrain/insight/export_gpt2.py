@@ -10,7 +10,7 @@ from minitrain.recipes.blueprint import Blueprint
 from minitrain.runs.folder import CHECKPOINT, read_config, read_json
 from minitrain.runs.gpt2_export import character_tokenizer, write_gpt2_folder
 from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
-from minitrain.runs.stored_weights import checkpoint_weights
+from minitrain.runs.stored_weights import CheckpointWeights
 
 
 def asks_for_gpt2(folder: Path, target: Path) -> bool:
@@ -26,7 +26,7 @@ def export_gpt2(
     """Write the folder, and return its tensors and what its user should know."""
     config = read_config(folder)
     blueprint = Blueprint.from_config(config)
-    weights = dict(checkpoint_weights(folder / CHECKPOINT, ema=ema))
+    weights = dict(CheckpointWeights(folder / CHECKPOINT, ema=ema))
     if {name: tensor.shape for name, tensor in weights.items()} != {
         name: parameter.shape for name, parameter in blueprint.model().named_parameters().items()
     }:

@@ -7,6 +7,20 @@ from minitrain.errors import UsageError
 
 _STEP_NAMES = ("global step", "step", "steps", "iteration", "iter", "it", "batch")
 _EPOCH_NAMES = ("epoch", "epochs")
+_OF_A_NUMBER = {
+    "number",
+    "num",
+    "no",
+    "nr",
+    "n",
+    "index",
+    "idx",
+    "id",
+    "count",
+    "current",
+    "train",
+    "trainer",
+}
 _NOT_THE_LOSS = {"val", "valid", "validation", "test", "eval", "scale", "min", "max"}
 
 
@@ -32,9 +46,9 @@ def step_column(names: list[str]) -> str | None:
 
 
 def epoch_column(names: list[str]) -> str | None:
-    """One such as "epoch number" will do, but not while there is a plain "epoch": it may be "epoch seconds"."""
-    mentions = (name for name in names if {*words(name)} & {*_EPOCH_NAMES} and "loss" not in words(name))
-    return column_named(names, _EPOCH_NAMES) or next(mentions, None)
+    """One such as "epoch number" will do, but "epoch seconds" will not."""
+    numbered = (name for name in names if {*words(name)} - _OF_A_NUMBER in ({"epoch"}, {"epochs"}))
+    return column_named(names, _EPOCH_NAMES) or next(numbered, None)
 
 
 def names_a_position(name: str) -> bool:

@@ -95,7 +95,7 @@ def _json_rows(text: str) -> list[Row]:
     whole = _parsed(1, text, object)
     if not isinstance(whole, dict) or "log_history" in whole:
         return _rows_of_items(whole["log_history"] if isinstance(whole, dict) else whole)
-    # As pandas nests.
+    # pandas writes each column as an object, by row number.
     columns = {name: [*v.values()] if isinstance(v, dict) else v for name, v in whole.items()}
     lists = {name: values for name, values in columns.items() if isinstance(values, list)}
     return (

@@ -66,7 +66,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _ending_in_blanks(rows: list[Row], loss: str, position: str) -> list[Row]:
-    """The rows of a diverged run: filled in like the last one with a loss, after it, and with none such before it."""
+    """The rows of a diverged run: after the last loss, and with nothing that its row lacks, such as a test loss."""
 
     def filled(row: dict[str, Any]) -> set[str]:
         return {name for name, value in row.items() if not _is_blank(value)}
@@ -75,10 +75,13 @@ def _ending_in_blanks(rows: list[Row], loss: str, position: str) -> list[Row]:
     if last is None:
         return []
     others, step = filled(rows[last][1]) - {loss}, rows[last][1].get(position)
-    alike = [place for place, (_, row) in enumerate(rows) if loss in row and filled(row) == others]
-    if alike and alike[0] < last:  # It logs its loss only now and then.
-        return []
-    return [rows[place] for place in alike if rows[place][1].get(position) != step]
+    if last and loss in (before := rows[last - 1][1]) and filled(before) == others:
+        return []  # It logs its loss only now and then.
+    return [
+        (where, row)
+        for where, row in rows[last + 1 :]
+        if loss in row and position in filled(row) and filled(row) <= others and row[position] != step
+    ]
 
 
 def _widened(row: dict[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def typical_step(events: list[dict[str, Any]]) -> TracedStep | None:
         if windows[event["pid"]][0] <= event["ts"] < windows[event["pid"]][1]
     ]
     main_threads = {(step["pid"], step["tid"]) for step in steps}
-    # A unit takes them in order.
+    # A unit takes its micro-batches in order, so counting its passes numbers them.
     visits: dict[tuple[int, str, str], Iterator[int]] = defaultdict(lambda: count(1))
     spans = [
         Span(

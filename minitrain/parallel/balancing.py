@@ -46,7 +46,7 @@ def balanced_starts(work: list[float], starts: list[int], stages: int) -> list[i
     """Where each stage begins: the choice from `starts` with the least Σ (a stage's work)², by dynamic programming."""
     edges = [0, *starts, len(work)]
     done = np.concatenate([[0], np.cumsum(work)])[edges]
-    # [end, start]
+    # Indexed by [end, start].
     squares = np.where(np.tri(len(edges), k=-1, dtype=bool), (done[:, None] - done) ** 2, np.inf)
     best, choices = squares[:, 0], []
     for _ in range(stages - 1):

@@ -1,7 +1,7 @@
 """Weights on disk as a mapping that reads one tensor at a time, so that nobody holds a whole model."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 
 from minitrain.errors import UsageError
@@ -29,21 +29,18 @@ class StoredWeights(Mapping[str, Array]):
         return len(self._names)
 
 
-def checkpoint_step(path: Path) -> int:
-    with closing(CheckpointReader(path)) as reader:
-        return int(reader.state["position"]["step"])
+class CheckpointWeights(StoredWeights):
+    """The master weights, or their average, and the buffers, without the optimiser's state.
 
+    The file stays open, so all are of one `step` even if a run that is still training replaces it.
+    """
 
-def checkpoint_weights(path: Path, *, ema: bool = False) -> StoredWeights:
-    """The master weights, or their average, and the buffers, without the optimiser's state."""
-    groups = ("ema/" if ema else "weights/", "buffers/")
-    with closing(CheckpointReader(path)) as reader:
+    def __init__(self, path: Path, *, ema: bool = False) -> None:
+        reader = CheckpointReader(path)
+        weakref.finalize(self, reader.close)
+        groups = ("ema/" if ema else "weights/", "buffers/")
         keys = {key.partition("/")[2]: key for key in reader.names() if key.startswith(groups)}
-    if ema and not any(key.startswith("ema/") for key in keys.values()):
-        raise UsageError(f"{path.parent} was trained without --ema, so it has no averaged weights")
-
-    def read(name: str) -> Array:
-        with closing(CheckpointReader(path)) as reader:
-            return reader.read(keys[name])
-
-    return StoredWeights(keys, read)
+        if ema and not any(key.startswith("ema/") for key in keys.values()):
+            raise UsageError(f"{path.parent} was trained without --ema, so it has no averaged weights")
+        super().__init__(keys, lambda name: reader.read(keys[name]))
+        self.step = int(reader.state["position"]["step"])

@@ -11,6 +11,7 @@ from minitrain.errors import UsageError, warn
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.parallel.agreement import first_difference, require_agreement
+from minitrain.runs.folder import CHECKPOINT, checkpoint_path
 from minitrain.runs.resume import require_same_training
 from minitrain.train.examples import Examples
 from minitrain.train.settings import Settings, training_part_of
@@ -82,4 +83,12 @@ def require_same_run(
         raise UsageError(
             f"the run in {path.parent} is at step {step}, past its end at step {last_step}; "
             f"give more --steps or {'--train-steps' if settings.train_steps else '--epochs'}"
+        )
+
+
+def require_source_elsewhere(settings: Settings, out: Path) -> None:
+    """A new run removes the folder's checkpoint at its first step, long before it has one of its own."""
+    if settings.init_from and checkpoint_path(settings.init_from).resolve() == (out / CHECKPOINT).resolve():
+        raise UsageError(
+            f"--init-from names the run in {out}, whose weights a new run there would delete; give another --out"
         )

@@ -78,6 +78,7 @@ class Fit:
             read_config(path)  # Refuse before a missing folder is created.
         self.folder = stack.enter_context(closing(RunFolder(path)))
         if not self.resume:
+            checks.require_source_elsewhere(self.settings, path)
             self.folder.start(self.overwrite)
         return path
 

@@ -12,7 +12,7 @@ from minitrain.parallel.engine import Engine
 from minitrain.runs.exports import SUFFIX, exported_weights
 from minitrain.runs.folder import checkpoint_path
 from minitrain.runs.gpt2 import gpt2_weights_for, is_gpt2_source
-from minitrain.runs.stored_weights import checkpoint_weights
+from minitrain.runs.stored_weights import CheckpointWeights
 
 
 def start_from(source: str, engine: Engine, layouts: Callable[[], Layouts]) -> None:
@@ -37,4 +37,4 @@ def open_weights(
         return gpt2_weights_for(source, model)
     if Path(source).suffix.lower() == SUFFIX:
         return exported_weights(Path(source), layouts or (lambda: layouts_of(model)))
-    return checkpoint_weights(checkpoint_path(source))
+    return CheckpointWeights(checkpoint_path(source))

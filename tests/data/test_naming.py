@@ -52,6 +52,13 @@ def test_numbered_class_folders_go_with_a_table_of_numbers(tmp_path):
     assert_holds(load(tmp_path / "rows.csv", test_data=tmp_path / "pictures"), arrays[2:] + arrays[:2])
 
 
+def test_test_images_among_the_class_folders_are_refused(tmp_path):
+    save_pictures(tmp_path, *examples()[:2])
+    save_pictures(tmp_path / "held", *examples()[2:])
+    with pytest.raises(UsageError, match="would be trained on"):
+        load(tmp_path, test_data=tmp_path / "held")
+
+
 def test_images_beside_the_class_folders_are_counted_in_the_description(tmp_path):
     save_pictures(tmp_path, *examples()[:2])
     shutil.copy(tmp_path / "0/000.png", tmp_path / "loose.png")

@@ -163,12 +163,16 @@ def test_a_token_file_does_not_become_resident():
     assert psutil.Process().memory_info().rss - before < size / 4
 
 
-@pytest.mark.parametrize("test", ["books/held", "books/held/test.txt", "link/held"])
+@pytest.mark.parametrize("test", ["books/held", "books/held/test.txt", "link/held", "books/out.txt"])
 def test_a_test_set_inside_the_folder_is_not_trained_on(test):
     Path("books/held").mkdir(parents=True)
     Path("link").symlink_to("books")
     Path("books/train.txt").write_text("abcdefghi")
-    Path("books/held/test.txt").write_text("ZYXWV")
+    Path("outside.txt").write_text("ZYXWV")
+    if test == "books/out.txt":
+        Path(test).symlink_to("../outside.txt")
+    else:
+        Path("outside.txt").rename("books/held/test.txt")
     text = load("books", test)
     assert (read_back(text, text.train), read_back(text, text.test)) == ("abcdefgh", "ZYXW")
 

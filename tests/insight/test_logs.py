@@ -109,6 +109,8 @@ def test_an_unclear_log_is_refused(content, message):
     [
         ("step,loss\n1,2\n2,\n3,\n", {1: 2, 2: np.nan, 3: np.nan}),
         ("step,loss,lr,val_loss\n1,2,1,\n2,,1,\n2,,,5\n", {1: 2, 2: np.nan}),
+        ("step,loss,grad_norm\n1,2,1\n2,,\n", {1: 2, 2: np.nan}),
+        ("step,loss\n1,2\n2,\n3,1\n4,1\n5,\n", {1: 2, 3: 1, 4: 1, 5: np.nan}),
         ("step,loss,val_loss\n1,2,\n2,,5\n,,\n", {1: 2}),
         ("step,loss,lr\n1,,1\n2,2,1\n3,,1\n", {2: 2}),
     ],
@@ -119,6 +121,8 @@ def test_a_diverged_runs_blanks_are_told_from_rows_that_never_had_a_loss(content
 
 def test_the_epoch_is_not_a_column_that_only_mentions_it():
     assert read("epoch_seconds,epoch,loss\n31,1,2\n30,2,1\n").losses == {1: 2, 2: 1}
+    assert read("epoch_seconds,epoch_num,loss\n31,1,2\n30,2,1\n").unit == "epoch"
+    assert read("epoch_time,loss\n31,2\n30,1\n").losses == {1: 2, 2: 1}
 
 
 def write(name, header, numbers, losses):

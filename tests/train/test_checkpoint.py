@@ -19,6 +19,7 @@ from minitrain import Trainer
 from minitrain.errors import UsageError
 from minitrain.runs.checkpoint_file import CheckpointReader
 from minitrain.runs.folder import read_json, read_records
+from minitrain.runs.stored_weights import CheckpointWeights
 from tests.fixtures import tiny
 from tests.jobs import contents, outcome, run_job, run_program
 
@@ -120,6 +121,7 @@ def test_a_write_that_fails_at_any_byte_leaves_the_previous_checkpoint():
     """A limit on the size of files makes the kernel fail real writes, as a full disk does."""
     program = """import pathlib, resource
 from minitrain.errors import RunError
+from minitrain.runs.stored_weights import CheckpointWeights
 from tests.fixtures import tiny
 trainer, path = tiny.trainer(), pathlib.Path("checkpoint.h5")
 trainer.save(path)
@@ -177,3 +179,22 @@ def test_a_full_disk_gives_one_message_and_the_run_goes_on_once_there_is_room(sm
     assert train("--resume", "disk/run").returncode == 0
     for name in ("hash", "metrics"):
         assert outcome("disk/run")[name] == outcome("unbroken")[name]
+
+
+def test_weights_are_of_one_step_though_the_run_goes_on():
+    trainer = tiny.trainer(precision="fp32", loss_scale=0)
+    trainer.save("live.h5")
+    first, stored = trainer.weights(), CheckpointWeights(Path("live.h5"))
+    trainer.step()
+    trainer.save("live.h5")
+    np.testing.assert_equal(dict(stored), first)
+    assert (stored.step, CheckpointWeights(Path("live.h5")).step) == (0, 1)
+
+
+@pytest.mark.parametrize("source", ["run", "run/checkpoint.h5"])
+def test_a_run_does_not_overwrite_the_one_that_it_starts_from(source):
+    tiny.trainer(steps=2).fit("run")
+    before = contents("run")
+    with pytest.raises(UsageError, match="give another --out"):
+        tiny.trainer(init_from=source).fit("run", overwrite=True)
+    assert contents("run") == before

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitrain.data.folders import lies_inside
 from minitrain.data.images.cache import Entry
 from minitrain.data.images.labels import standard_labels
 from minitrain.data.images.pixels import STANDARDISED, shape_text, standard_images
@@ -95,7 +96,10 @@ def with_test_set(splits: dict[str, Raw], others: dict[str, Raw]) -> dict[str, R
     test = next((raw for raw in tests if raw.labels is not None), tests[0])
     _require_labels(test)
     test.notes.append(f"testing on {_short(test)}")
-    return {"train": splits.get("train") or next(iter(splits.values())), "test": test}
+    train = splits.get("train") or next(iter(splits.values()))
+    if train.names and test.names and lies_inside(test.origin, train.origin):
+        raise UsageError(f"{test.origin} lies inside {train.origin}, so it would be trained on; move it out")
+    return {"train": train, "test": test}
 
 
 def _require_labels(raw: Raw) -> None:

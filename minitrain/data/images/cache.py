@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 def cached(key: str, files: Iterable[str | Path], build: Callable[[], Entry]) -> Entry:
     """What `build` returns, read-only. It runs again only once one of `files`, or a reader, has changed."""
     code = Path(__file__).parent
-    # That picks held-out examples.
+    # The held-out examples depend on randomness.py too.
     stamp = _stamp([*files, *sorted(code.rglob("*.py")), randomness.__file__])
     name = hashlib.sha256(os.fsencode(f"{code} {key}")).hexdigest()[:32]
     entry = None
