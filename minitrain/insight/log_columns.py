@@ -7,20 +7,7 @@ from minitrain.errors import UsageError
 
 _STEP_NAMES = ("global step", "step", "steps", "iteration", "iter", "it", "batch")
 _EPOCH_NAMES = ("epoch", "epochs")
-_OF_A_NUMBER = {
-    "number",
-    "num",
-    "no",
-    "nr",
-    "n",
-    "index",
-    "idx",
-    "id",
-    "count",
-    "current",
-    "train",
-    "trainer",
-}
+_OF_A_NUMBER = {"number", "num", "no", "nr", "index", "idx", "id", "current", "train", "trainer", "training"}
 _NOT_THE_LOSS = {"val", "valid", "validation", "test", "eval", "scale", "min", "max"}
 
 
