@@ -5,7 +5,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 RANKS = 2
@@ -34,15 +33,6 @@ def median_seconds(step: Callable[[], object], count: int) -> float:
         step()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def peak_megabytes() -> float:
-    """This process's peak resident memory. Linux only; NaN elsewhere."""
-    try:
-        peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    except OSError:
-        return float("nan")
-    return int(peak) * 1024 / 1e6
 
 
 def emit(**result: Any) -> None:

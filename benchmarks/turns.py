@@ -14,7 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.timing import emit, peak_megabytes, results
+from benchmarks.timing import emit, results
+from minitrain.machine import peak_resident_bytes
 
 _WARM_UP_TURNS = 2
 
@@ -35,7 +36,7 @@ class Clock:
         if len(self._times) > self._steps_a_turn:
             if self._reports:
                 seconds = statistics.median(b - a for a, b in pairwise(self._times))
-                emit(seconds=seconds, megabytes=peak_megabytes(), **self._about)
+                emit(seconds=seconds, megabytes=peak_resident_bytes() / 1e6, **self._about)
             os.read(self._pipe, 1)
             self._times = [time.perf_counter()]
 

@@ -1,6 +1,7 @@
 """`minitrain data`: download a named data set, or show what a path is read as."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 from tabulate import tabulate
@@ -57,11 +58,14 @@ def _whereabouts(name: str) -> str:
     if name not in _DOWNLOADED:
         return "built in"
     try:
-        located = (text_download.on_disk(),) if name == "shakespeare" else find(name)
-        place = located[0] if located else None
+        place = text_download.on_disk() if name == "shakespeare" else _place_of_images(name)
     except UsageError as error:
         return f"unusable: {error}"
     return str(place or f"not on disk; run: minitrain data fetch {name}")
+
+
+def _place_of_images(name: str) -> Path | None:
+    return located[0] if (located := find(name)) else None
 
 
 def _show(data: Data) -> None:

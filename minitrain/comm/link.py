@@ -39,11 +39,10 @@ class Link:
     def exchange(self, sends: Sequence[tuple[Array, int]], receives: Sequence[tuple[Array, int]]) -> None:
         """Send and receive these (array, rank) pairs, all at once, so that their order cannot deadlock."""
         # Sends first: otherwise the handshake for one direction can queue behind the other's data.
-        requests = []
-        for start, pairs in ((self.mpi_comm.Isend, sends), (self.mpi_comm.Irecv, receives)):
-            for array, rank in pairs:
-                for part in in_messages(array):
-                    requests.append(start(part, rank, _TAG))
+        requests = [self.mpi_comm.Isend(part, to, _TAG) for array, to in sends for part in in_messages(array)]
+        requests += [
+            self.mpi_comm.Irecv(part, by, _TAG) for array, by in receives for part in in_messages(array)
+        ]
         self.bytes_sent += sum(array.nbytes for array, _ in sends)
         self.wait(requests)
 

@@ -25,8 +25,9 @@ def export(
         raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
     if target.exists() and not overwrite and not is_export(target):
         raise UsageError(f"{target} exists and is no minitrain export; give --overwrite to replace it")
-    weights = CheckpointWeights(folder / CHECKPOINT, ema=ema)
-    metadata = {"minitrain": __version__, "step": str(weights.step), "weights": "ema" if ema else "weights"}
+    stored = CheckpointWeights(folder / CHECKPOINT, ema=ema)
+    weights = dict(stored)
+    metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
         metadata |= Blueprint.from_config(config).metadata() if config["recipe"] == "gpt" else {}

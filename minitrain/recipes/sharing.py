@@ -21,9 +21,8 @@ def load_everywhere(
         first = on_each_rank(
             comm, lambda: load(settings.data, settings.test_data) if comm.rank == 0 else None
         )
-        source, test = comm.all_gather_objects((first.source, first.test_source) if first else (None, None))[
-            0
-        ]
+        sources = (first.source, first.test_source) if first else (None, None)
+        source, test = comm.all_gather_objects(sources)[0]
         loaded = on_each_rank(comm, lambda: first or load(source, test))
     if len(set(comm.all_gather_objects(loaded.fingerprint))) > 1:
         raise UsageError(f"{loaded.source} does not hold the same data on every machine")
