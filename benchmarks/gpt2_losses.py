@@ -8,9 +8,9 @@ from tabulate import tabulate
 
 import minitrain
 from minitrain import models, nn, optim
-from minitrain.data.text_download import shakespeare
-from minitrain.runs.gpt2 import gpt2_shape, gpt2_weights
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
+from minitrain.data.text.shakespeare import shakespeare
+from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
 
 SOURCE = "hf:openai-community/gpt2"
 # From test_gpt2.c of https://github.com/karpathy/llm.c, which took them from PyTorch.

@@ -23,7 +23,7 @@ from benchmarks.timing import emit, median_seconds, results
 from benchmarks.two_hosts import two_hosts
 from minitrain.cli import main as command_line
 from minitrain.cli import train
-from minitrain.comm.supervision.launcher import start_mpi
+from minitrain.comm.supervision.mpi_library import start_mpi
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import RECIPES, recipe_settings

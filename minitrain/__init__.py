@@ -8,8 +8,8 @@ from minitrain.machine import prepare_environment as _prepare_environment
 if TYPE_CHECKING:
     from minitrain.comm import Communicator
     from minitrain.comm.supervision.launch import launch
-    from minitrain.parallel.check import check_stages
-    from minitrain.parallel.engine import Engine
+    from minitrain.engine.check_stages import check_stages
+    from minitrain.engine.engine import Engine
     from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
     from minitrain.train.callbacks import Callback
     from minitrain.train.metrics import Metric
@@ -28,18 +28,18 @@ __all__ = [
     "check_stages",
     "launch",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Callback": "train.callbacks",
     "ColumnParallelLinear": "parallel.tensor",
     "Communicator": "comm",
-    "Engine": "parallel.engine",
+    "Engine": "engine.engine",
     "Metric": "train.metrics",
     "RowParallelLinear": "parallel.tensor",
     "Settings": "train.settings",
     "Trainer": "train.trainer",
-    "check_stages": "parallel.check",
+    "check_stages": "engine.check_stages",
     "launch": "comm.supervision.launch",
 }
 

@@ -5,9 +5,9 @@ import argparse
 import numpy as np
 
 from minitrain.comm import Communicator
+from minitrain.engine.engine import Engine
 from minitrain.models import gpt
 from minitrain.optim import Adam
-from minitrain.parallel.engine import Engine
 from minitrain.parallel.vocabulary import split_cross_entropy
 
 parser = argparse.ArgumentParser(description=__doc__)

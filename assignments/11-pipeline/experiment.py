@@ -8,9 +8,9 @@ from bubble import drawing, end_times, passes
 
 from minitrain import nn
 from minitrain.comm import Communicator
+from minitrain.engine.engine import Engine
 from minitrain.models import gpt
 from minitrain.optim import Adam
-from minitrain.parallel.engine import Engine
 from minitrain.parallel.schedules import BACKWARD, FORWARD, SCHEDULES
 
 WINDOWS, CONTEXT, WIDTH = 4, 32, 32  # Of a micro-batch.

@@ -26,7 +26,7 @@ if context.training:
 if is_last:
     return y, caches
 source = rank + 1 if context.training and self.upcoming == BACKWARD else None
-self.inbox = self.group.send_receive(Parcel(y, context.draws or {}), rank + 1, source)
+self.inbox = self.group.send_receive(Message(y, context.draws or {}), rank + 1, source)
 return None, caches
 """,
     "Pipeline.backward": """
@@ -39,7 +39,7 @@ while self.queue and (self.upcoming == BACKWARD or owed is None):
     if rank < self.group.size - 1:
         oldest.dy, self.inbox = (self.inbox or self.group.send_receive(None, 0, rank + 1)).array, None
     dx = self.run_backward(oldest, oldest.dy)
-    self.dx, self.upcoming = Parcel(dx) if rank else None, next(self.steps)
+    self.dx, self.upcoming = Message(dx) if rank else None, next(self.steps)
 if owed and owed.last:
     self.drain()
 """,
@@ -84,7 +84,7 @@ return chosen
         "activations widened",
         "evaluate",
         "must travel as it is",
-        edits={"Pipeline.forward": ("Parcel(y,", "Parcel(y.astype(float),")},
+        edits={"Pipeline.forward": ("Message(y,", "Message(y.astype(float),")},
     ),
     Mistake(
         "outputs broadcast",

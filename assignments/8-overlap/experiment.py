@@ -8,10 +8,10 @@ from timeline import exposed, predict
 
 from minitrain import nn
 from minitrain.comm import Communicator
+from minitrain.engine.grouping import make_units
 from minitrain.machine import prepare_process
-from minitrain.parallel.grouping import make_units
-from minitrain.parallel.model import STAGES, ShardedModel
 from minitrain.parallel.overlap import OverlappedModel
+from minitrain.parallel.sharded_model import STAGES, ShardedModel
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--stage", choices=STAGES, default="zero2")

@@ -39,7 +39,7 @@ del self.order[0]
 return self.early.pop(id(shard)).result()
 """,
     "OverlappedModel.backward": """
-from minitrain.parallel.ties import with_inner
+from minitrain.parallel.tied_weights import with_inner
 self._background.announce(sum(map(with_inner, self.stages[::-1]), []))
 dx = super().backward(dy, caches, last=last)
 self._background.finish()

@@ -105,7 +105,9 @@ def check_values(comm, stage_class, busy, exact=False):
 
 def check_fields(bench, sharded=True):
     for name in ("unit", "owned", "parameters", "gradients"):
-        expect(hasattr(bench.stage, name), f"The stage has no `{name}`; parallel/stage.py lists its fields.")
+        expect(
+            hasattr(bench.stage, name), f"The stage has no `{name}`; parallel/zero_stage.py lists its fields."
+        )
     everything = np.arange(bench.size)
     positions = bench.shard(everything) if sharded else everything
     likely = f"rank r owns the r-th equal piece of the padded buffer, here of {bench.size} elements."

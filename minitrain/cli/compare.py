@@ -8,13 +8,13 @@ from typing import Any
 from tabulate import tabulate
 
 from minitrain import validation
+from minitrain.compare.curves import read_curve
+from minitrain.compare.log_columns import is_called
+from minitrain.compare.plot import require_plottable, save_aligned
+from minitrain.compare.settings_diff import differing_settings
+from minitrain.compare.tensor_diff import tensor_gaps
+from minitrain.compare.verdict import judge
 from minitrain.errors import UsageError
-from minitrain.insight.compare import judge
-from minitrain.insight.compare_plot import require_plottable, save_aligned
-from minitrain.insight.compare_settings import differing_settings
-from minitrain.insight.compare_tensors import tensor_gaps
-from minitrain.insight.curves import read_curve
-from minitrain.insight.log_columns import is_called
 from minitrain.runs.folder import CHECKPOINT
 
 _TENSORS_SHOWN = 5

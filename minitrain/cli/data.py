@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from minitrain.data import Data, load, load_inputs, text_download, text_files
+from minitrain.data import Data, load, load_inputs
 from minitrain.data.folders import data_folders
 from minitrain.data.images import loading
 from minitrain.data.images.catalogue import PUBLISHED, find
+from minitrain.data.text import files, shakespeare
 from minitrain.errors import UsageError, printable
 
-NAMES = (*loading.NAMES, *text_files.NAMES)
+NAMES = (*loading.NAMES, *files.NAMES)
 _DOWNLOADED = (*PUBLISHED, "shakespeare")
 _CLASSES_SHOWN = 20
 
@@ -31,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.action == "fetch":
-        print(_text_line(args.name) if args.name in text_files.NAMES else load(args.name).description)
+        print(_text_line(args.name) if args.name in files.NAMES else load(args.name).description)
     elif args.action == "list":
         print(tabulate([(name, _whereabouts(name)) for name in NAMES], headers=("name", "where")))
         print(f"\nData folder: {data_folders()[0]} (set MINITRAIN_DATA to change it)")
-    elif args.source in text_files.NAMES:
+    elif args.source in files.NAMES:
         if args.inputs or args.test_data is not None or args.image_size is not None:
             raise UsageError(f"{args.source} is a text, and the flags of `data show` are for images")
         print(_text_line(args.source))
@@ -49,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _text_line(name: str) -> str:
-    path = text_download.shakespeare() if name == "shakespeare" else text_files.OPTICKS
-    text = text_files.read_text(path)
+    path = shakespeare.shakespeare() if name == "shakespeare" else files.OPTICKS
+    text = files.read_text(path)
     return f"{name} ({path}): a text of {len(text):,} characters, {len(set(text))} of them different"
 
 
@@ -58,7 +59,7 @@ def _whereabouts(name: str) -> str:
     if name not in _DOWNLOADED:
         return "built in"
     try:
-        place = text_download.on_disk() if name == "shakespeare" else _place_of_images(name)
+        place = shakespeare.on_disk() if name == "shakespeare" else _place_of_images(name)
     except UsageError as error:
         return f"unusable: {error}"
     return str(place or f"not on disk; run: minitrain data fetch {name}")

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from minitrain import __version__, data
+from minitrain.comm.supervision.mpi_init import under_mpirun
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
-from minitrain.comm.supervision.starting import under_mpirun
 from minitrain.data.folders import data_folders
 from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.errors import UsageError
@@ -33,7 +33,7 @@ _EXTRAS = {
 _PROBE = """
 import numpy as np
 from minitrain.cli.ranks import run_on_ranks
-from minitrain.comm.supervision.launcher import library_name
+from minitrain.comm.supervision.mpi_library import library_name
 
 def probe(world):
     total = world.all_reduce(np.array([world.rank + 1]))[0]

@@ -5,8 +5,8 @@ import numpy as np
 from minitrain import nn, optim
 from minitrain.cli.ranks import run_on_ranks
 from minitrain.comm import Communicator
-from minitrain.parallel.engine import Engine
-from minitrain.parallel.model import STAGES
+from minitrain.engine.engine import Engine
+from minitrain.parallel.sharded_model import STAGES
 
 _MICRO_BATCHES, _EXAMPLES, _STEPS = 6, 17, 2
 

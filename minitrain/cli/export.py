@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from minitrain.cli.outputs import folder_name
-from minitrain.insight.export import export
-from minitrain.insight.export_gpt2 import asks_for_gpt2, export_gpt2
-from minitrain.runs.soundness import warn_if_unsound
+from minitrain.interop.export.to_huggingface import asks_for_gpt2, export_gpt2
+from minitrain.interop.export.to_safetensors import export
+from minitrain.runs.divergence import warn_if_unsound
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

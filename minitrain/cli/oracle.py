@@ -10,8 +10,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 from minitrain.cli.outputs import claim_folder, folder_name
-from minitrain.insight.compare_plot import require_plottable, save_plot
-from minitrain.insight.curves import read_curve
+from minitrain.compare.curves import read_curve
+from minitrain.compare.plot import require_plottable, save_plot
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, Check
 from minitrain.oracles.verdict import KINDS, Difference, bound_for

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from minitrain.cli.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
+from minitrain.engine.placement import require_fit
 from minitrain.errors import UsageError
-from minitrain.insight.outlines import outline_of
-from minitrain.insight.parts import Parts
-from minitrain.insight.plan_table import table
-from minitrain.insight.planner import MOST_TENSOR_RANKS, AnyModel, Planner
-from minitrain.insight.step_cost import Row, Speeds
-from minitrain.parallel.placement import require_fit
+from minitrain.plan.outlines import outline_of
+from minitrain.plan.plan_table import table
+from minitrain.plan.planner import MOST_TENSOR_RANKS, AnyModel, Planner
+from minitrain.plan.rank_share import Parts
+from minitrain.plan.step_cost import Row, Speeds
 from minitrain.recipes.catalogue import GPT_SHAPE, RECIPES, recipe_settings
 from minitrain.train.settings import CHOICES
 from minitrain.validation import flag

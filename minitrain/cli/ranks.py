@@ -41,7 +41,7 @@ def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
     interruption = _Interruption()
     with surviving_closed_streams(), noting_signals(interruption.note):
         from minitrain.comm import Communicator  # Only now: importing takes long enough to be interrupted.
-        from minitrain.comm.supervision.starting import launched_rank
+        from minitrain.comm.supervision.mpi_init import launched_rank
 
         try:
             world = Communicator()

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from minitrain.cli.outputs import claim_file
-from minitrain.insight.recorded import read_run
-from minitrain.insight.report import MARK, render
+from minitrain.report.page import MARK, render
+from minitrain.report.recorded_run import read_run
 from minitrain.runs.files import write_text
 from minitrain.runs.folder import CONFIG
 

@@ -5,12 +5,12 @@ import sys
 from itertools import islice
 
 from minitrain import validation
-from minitrain.data.text import Tokenizer
+from minitrain.data.text.windows import Tokenizer
 from minitrain.errors import UsageError
-from minitrain.insight.generation import as_text, attach, continuation
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.models.generation import as_text, attach, continuation
 from minitrain.recipes.blueprint import Blueprint
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
-from minitrain.train.sources import open_weights
+from minitrain.train.init_from import open_weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

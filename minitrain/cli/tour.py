@@ -12,10 +12,10 @@ from minitrain.cli.outputs import claim_folder
 from minitrain.cli.quantities import whole_numbers
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.errors import RunError, UsageError
-from minitrain.insight.recorded import RecordedRun, read_run
-from minitrain.insight.report import figure, render
-from minitrain.insight.tours import TOURS, Stop, Tour
 from minitrain.machine import available_memory
+from minitrain.report.page import figure, render
+from minitrain.report.recorded_run import RecordedRun, read_run
+from minitrain.report.tours import TOURS, Stop, Tour
 from minitrain.runs.files import write_text
 from minitrain.runs.folder_writer import named_folder, new_folder
 
@@ -131,7 +131,7 @@ def _illustrate(runs: list[RecordedRun], titles: list[str], folder: Path) -> Non
     except UsageError as error:  # No matplotlib: the table is still worth having.
         print(f"No pictures: {error}\nThen run: minitrain report {shlex.quote(str(folder))}")
         return
-    from minitrain.insight.picture import write_picture
+    from minitrain.report.tour_picture import write_picture
 
     write_text(folder / _REPORT, page)
     write_picture(runs, titles, folder / _PICTURE)

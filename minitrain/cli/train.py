@@ -19,7 +19,7 @@ MISSED_TARGET = 21
 
 def main(stage: str, argv: Sequence[str] | None = None) -> int:
     def train(world: "Communicator") -> int:
-        from minitrain.train.room import explaining_memory_errors
+        from minitrain.train.memory_check import explaining_memory_errors
 
         with explaining_memory_errors():
             return _train(stage, argv, world)
@@ -30,7 +30,7 @@ def main(stage: str, argv: Sequence[str] | None = None) -> int:
 def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int:
     # Imported here, so that Ctrl-C during the first second is handled too.
     from minitrain.cli.flags import add_training_flags
-    from minitrain.comm.together import on_first_rank
+    from minitrain.comm.shared_errors import on_first_rank
     from minitrain.recipes.assembly import recipe_config, recipe_trainer
     from minitrain.recipes.catalogue import recipe_settings, with_one_length
     from minitrain.runs.folder import CHECKPOINT

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minitrain.comm import parcels
+from minitrain.comm import messages
 from minitrain.comm.buffers import check_divisible, describe, flat_input, flat_output
 from minitrain.comm.link import Link
-from minitrain.comm.supervision.launcher import start_mpi
+from minitrain.comm.supervision.mpi_library import start_mpi
 from minitrain.errors import UsageError
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import Array
@@ -152,13 +152,13 @@ class Communicator:
         return out
 
     def send_receive(
-        self, parcel: parcels.Parcel | None, destination: int, source: int | None
-    ) -> parcels.Parcel | None:
+        self, parcel: messages.Message | None, destination: int, source: int | None
+    ) -> messages.Message | None:
         """Send a parcel, unless it is None, while receiving one of any shape, unless `source` is None."""
         for rank in (destination if parcel else None, source):
             if rank is not None:
                 self._check_rank(rank, other=True)
-        return self._run("send_receive", None, parcels.send_receive, self.guard, parcel, destination, source)
+        return self._run("send_receive", None, messages.send_receive, self.guard, parcel, destination, source)
 
     def split(self, color: int, key: int = 0) -> "Communicator":
         """A Communicator for the ranks that gave the same color, numbered by key and then by rank."""

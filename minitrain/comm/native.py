@@ -11,7 +11,7 @@ from minitrain import machine
 from minitrain.comm import ordered
 from minitrain.comm.link import Link, as_bytes
 from minitrain.nn.arrays import Array
-from minitrain.nn.half import is_half
+from minitrain.nn.kernels.half import is_half
 
 _OPERATIONS: dict[np.ufunc, MPI.Op] = {np.add: MPI.SUM, np.maximum: MPI.MAX, np.minimum: MPI.MIN}
 

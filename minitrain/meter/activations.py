@@ -14,7 +14,7 @@ from minitrain import nn
 from minitrain.meter.meter import owner_of
 from minitrain.nn.arrays import Array, DType, arrays_in
 from minitrain.nn.containers import recomputed_runs
-from minitrain.nn.half import is_half
+from minitrain.nn.kernels.half import is_half
 from minitrain.nn.mixed_precision import with_storage
 
 # Bytes an example, by the number of the buffer. A ReLU's output is the next layer's input, and in a union of

@@ -4,11 +4,11 @@ from minitrain.nn import init
 from minitrain.nn.activations import GELU, ReLU
 from minitrain.nn.attention import CausalAttention
 from minitrain.nn.chain import Chain
+from minitrain.nn.checks.gradients import check_gradients, check_loss
 from minitrain.nn.containers import Recompute, Sequential
 from minitrain.nn.convolution import Conv2d
 from minitrain.nn.dropout import Dropout
 from minitrain.nn.embedding import Embedding, PositionEmbedding, Unembedding
-from minitrain.nn.gradient_check import check_gradients, check_loss
 from minitrain.nn.layer import Context, Layer
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.losses import LogSoftmax, cross_entropy, nll, token_cross_entropy

@@ -3,7 +3,7 @@
 import math
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.gelu import gelu_and_slope
+from minitrain.nn.kernels.gelu import gelu_and_slope
 from minitrain.nn.layer import Context, Layer
 
 

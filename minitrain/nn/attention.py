@@ -3,10 +3,10 @@
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.channels import row_dot, row_max, row_sum
-from minitrain.nn.describing import plain
+from minitrain.nn.checks.tokens import require_heads
+from minitrain.nn.hyperparameters import plain
+from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
 from minitrain.nn.layer import Context, Layer
-from minitrain.nn.tokens import require_heads
 from minitrain.randomness import uniform_per_example
 
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.bands import band_blocks, convolve, correlate
-from minitrain.nn.channels import channel_sum, spread
-from minitrain.nn.describing import plain
+from minitrain.nn.hyperparameters import plain
+from minitrain.nn.kernels.bands import band_blocks, convolve, correlate
+from minitrain.nn.kernels.channels import channel_sum, spread
+from minitrain.nn.kernels.windows import Padding, patch_blocks, unstack_windows, window_count
 from minitrain.nn.layer import Context, Layer, as_floats, unused_gradient
 from minitrain.nn.parameter import Parameter
-from minitrain.nn.windows import Padding, patch_blocks, unstack_windows, window_count
 
 
 class Conv2d(Layer):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.describing import plain
+from minitrain.nn.hyperparameters import plain
 from minitrain.nn.layer import Context, Layer
 from minitrain.randomness import uniform_per_example
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.checks.tokens import require_positions, token_ids
 from minitrain.nn.layer import Context, Layer, unused_gradient
 from minitrain.nn.parameter import Parameter
-from minitrain.nn.tokens import require_positions, token_ids
 
 
 class Embedding(Layer):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.describing import call, public_settings
-from minitrain.nn.hidden import refuse_hidden_parameters
+from minitrain.nn.checks.unnamed_parameters import refuse_hidden_parameters
+from minitrain.nn.hyperparameters import call, public_settings
 from minitrain.nn.parameter import Parameter, RunningAverage
 
 Member = TypeVar("Member", "Layer", Parameter, RunningAverage)

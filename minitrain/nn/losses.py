@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.labels import class_labels
+from minitrain.nn.checks.labels import class_labels
+from minitrain.nn.checks.tokens import token_targets
 from minitrain.nn.layer import Context, Layer
-from minitrain.nn.tokens import token_targets
 
 Loss = Callable[[Array, Array], tuple[Array, Array]]
 

@@ -13,14 +13,14 @@ import numpy as np
 from minitrain.nn.activations import GELU, ReLU
 from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.chain import Chain
+from minitrain.nn.checks.tokens import require_unrounded
 from minitrain.nn.containers import Recompute, Sequential, Wrapper
-from minitrain.nn.describing import is_built_in
 from minitrain.nn.draws import one_pass
 from minitrain.nn.embedding import Embedding
-from minitrain.nn.half import is_half, narrow, rounded, widen
+from minitrain.nn.hyperparameters import is_built_in
+from minitrain.nn.kernels.half import is_half, narrow, rounded, widen
 from minitrain.nn.layer import Context, Layer, is_plain
 from minitrain.nn.residual import Residual
-from minitrain.nn.tokens import require_unrounded
 
 Rounding = Callable[[Array, DType], Array]  # `narrow` or `rounded`.
 

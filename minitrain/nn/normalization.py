@@ -4,8 +4,8 @@ import numpy as np
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.channels import channel_dot, channel_sum, row_dot, row_sum, spread
-from minitrain.nn.describing import plain
+from minitrain.nn.hyperparameters import plain
+from minitrain.nn.kernels.channels import channel_dot, channel_sum, row_dot, row_sum, spread
 from minitrain.nn.layer import Context, Layer, as_floats
 from minitrain.nn.parameter import Parameter, RunningAverage
 

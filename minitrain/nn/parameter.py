@@ -8,7 +8,7 @@ import numpy as np
 
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array
-from minitrain.nn.describing import plain
+from minitrain.nn.hyperparameters import plain
 from minitrain.nn.init import Initializer
 from minitrain.randomness import generator
 

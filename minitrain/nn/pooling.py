@@ -3,9 +3,9 @@
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.describing import plain
+from minitrain.nn.hyperparameters import plain
+from minitrain.nn.kernels.windows import stack_windows, unstack_windows
 from minitrain.nn.layer import Context, Layer
-from minitrain.nn.windows import stack_windows, unstack_windows
 
 
 class _Pool(Layer):

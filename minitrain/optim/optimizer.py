@@ -1,7 +1,7 @@
 """The optimiser's contract."""
 
 from minitrain.nn.arrays import Array
-from minitrain.nn.describing import Scalar, call, plain, public_settings
+from minitrain.nn.hyperparameters import Scalar, call, plain, public_settings
 
 
 class Optimizer:

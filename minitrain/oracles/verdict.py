@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minitrain.nn.closeness import relative_error
+from minitrain.nn.checks.relative_error import relative_error
 from minitrain.oracles.cases import Case
 from minitrain.oracles.references.exchange import Tensors, named_under, watched_steps
 

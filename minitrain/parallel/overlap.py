@@ -17,10 +17,10 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
-from minitrain.parallel.model import ShardedModel
-from minitrain.parallel.stage import Stage
-from minitrain.parallel.ties import with_inner
+from minitrain.parallel.sharded_model import ShardedModel
+from minitrain.parallel.tied_weights import with_inner
 from minitrain.parallel.unit import Unit
+from minitrain.parallel.zero_stage import Stage
 
 _MOST_IN_FLIGHT = 2  # Each may be keeping a whole unit's gradient alive.
 

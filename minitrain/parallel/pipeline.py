@@ -9,13 +9,13 @@ from collections import deque
 from dataclasses import dataclass
 
 from minitrain.comm import Communicator
-from minitrain.comm.parcels import Parcel
+from minitrain.comm.messages import Message
 from minitrain.errors import RunError
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
-from minitrain.parallel.averages import Observations
-from minitrain.parallel.model import ShardedModel
+from minitrain.parallel.running_averages import Observations
 from minitrain.parallel.schedules import BACKWARD, FORWARD, Schedule
+from minitrain.parallel.sharded_model import ShardedModel
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Pipeline(OneStage):
         self.before = group.rank - 1 if group.rank > 0 else None
         self.behind = group.rank + 1 if group.rank < group.size - 1 else None
         self._owed: deque[Owed] = deque()
-        self._outgoing: tuple[Parcel, int] | None = None
+        self._outgoing: tuple[Message, int] | None = None
         self._next: str
         self._restart()
 
@@ -82,7 +82,7 @@ class Pipeline(OneStage):
             x = x.copy()  # The caller may fill its array anew before this backward pass is run.
         y, caches = self.model.forward(x, context)
         if self.behind is not None:
-            y, self._outgoing = None, (Parcel(y, dict(context.draws or {})), self.behind)
+            y, self._outgoing = None, (Message(y, dict(context.draws or {})), self.behind)
         if not context.training:
             self._exchange(None)
         else:
@@ -112,9 +112,9 @@ class Pipeline(OneStage):
         parcel = self._exchange(self.behind)
         dx = self.run_backward(owed, parcel.array if parcel else owed.dy)
         if self.before is not None:
-            self._outgoing = Parcel(dx), self.before
+            self._outgoing = Message(dx), self.before
 
-    def _exchange(self, source: int | None) -> Parcel | None:
+    def _exchange(self, source: int | None) -> Message | None:
         """Send the last pass's result while receiving the next one's input.
 
         In 1F1B two neighbours send to each other at the same moment. If each waited for its send, neither

@@ -6,9 +6,9 @@ import numpy as np
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array
-from minitrain.nn.half import is_half, narrow
+from minitrain.nn.kernels.half import is_half, narrow
 from minitrain.nn.parameter import Parameter
-from minitrain.parallel.stage import Stage
+from minitrain.parallel.zero_stage import Stage
 
 # An update makes a dozen passes over its arrays. In blocks of this many elements they stay in the cache.
 _BLOCK = 1 << 17

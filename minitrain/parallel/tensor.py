@@ -13,7 +13,7 @@ from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context, as_floats, unused_gradient
 from minitrain.parallel.slicing import Slicing, SplitParameter, cut, joined
-from minitrain.parallel.tree import tree_sum
+from minitrain.parallel.tree_sum import tree_sum
 
 
 class ColumnParallelLinear(nn.Linear):

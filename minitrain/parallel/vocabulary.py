@@ -10,11 +10,11 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.checks.tokens import token_ids, token_targets
 from minitrain.nn.layer import Context, unused_gradient
-from minitrain.nn.tokens import token_ids, token_targets
 from minitrain.parallel.slicing import SplitParameter, cut, joined
 from minitrain.parallel.tensor import as_rows
-from minitrain.parallel.tree import tree_sum
+from minitrain.parallel.tree_sum import tree_sum
 
 
 class SplitEmbedding(nn.Embedding):

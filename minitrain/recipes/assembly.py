@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from minitrain.comm import Communicator
-from minitrain.comm.together import on_first_rank
+from minitrain.comm.shared_errors import on_first_rank
 from minitrain.errors import UsageError
 from minitrain.recipes.catalogue import is_recipe_run, recipe_named
 from minitrain.recipes.recipe import Task

@@ -9,12 +9,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from minitrain import models, nn
-from minitrain.data.text import Characters, Tokenizer
+from minitrain.data.text.windows import Characters, Tokenizer
 from minitrain.errors import UsageError
+from minitrain.interop.huggingface.gpt2 import TOKENIZER, gpt2_shape, is_gpt2_source
+from minitrain.interop.huggingface.hub import HUB
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
 from minitrain.runs.folder import CONFIG, read_config
-from minitrain.runs.gpt2 import TOKENIZER, gpt2_shape, is_gpt2_source
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
-from minitrain.runs.hub import HUB
 
 
 @dataclass(frozen=True)

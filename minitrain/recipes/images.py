@@ -10,8 +10,8 @@ from minitrain.comm import Communicator
 from minitrain.data import Preprocess
 from minitrain.errors import UsageError
 from minitrain.nn.losses import Loss
+from minitrain.recipes.load_once import load_everywhere
 from minitrain.recipes.recipe import Task
-from minitrain.recipes.sharing import load_everywhere
 from minitrain.train.settings import Settings
 
 

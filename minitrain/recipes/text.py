@@ -7,14 +7,14 @@ from typing import Any
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.comm.together import on_first_rank
-from minitrain.data.text import Tokenizer
-from minitrain.data.text_loading import Text, load_text
+from minitrain.comm.shared_errors import on_first_rank
+from minitrain.data.text.loading import Text, load_text
+from minitrain.data.text.windows import Tokenizer
 from minitrain.errors import UsageError, warn
+from minitrain.interop.huggingface.hub import HUB
 from minitrain.recipes.blueprint import Blueprint
+from minitrain.recipes.load_once import load_everywhere
 from minitrain.recipes.recipe import Task
-from minitrain.recipes.sharing import load_everywhere
-from minitrain.runs.hub import HUB
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from minitrain import nn
 from minitrain.comm import Communicator
+from minitrain.engine.engine import Engine
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
-from minitrain.parallel.engine import Engine
 from minitrain.train.examples import Examples
 from minitrain.train.metrics import Metric
 from minitrain.train.settings import Settings

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from minitrain.comm.shared_errors import on_first_rank
 from minitrain.comm.supervision.signals import Stopped, noting_signals
-from minitrain.comm.together import on_first_rank
 from minitrain.errors import UsageError
 from minitrain.runs import resume
 from minitrain.runs.folder import CHECKPOINT, SUMMARY, TRACE, read_config
 from minitrain.runs.folder_writer import RunFolder, named_folder, new_folder
 from minitrain.streams import surviving_closed_streams
-from minitrain.train import board, checks, records, room
+from minitrain.train import guards, memory_check
 from minitrain.train.callbacks import Callback, Record, Training
-from minitrain.train.display import Display
-from minitrain.train.doubts import Doubts
-from minitrain.train.keeping import Checkpoints, Logs
-from minitrain.train.measurements import Measurements
+from minitrain.train.reporting import records, tensorboard
+from minitrain.train.reporting.display import Display
+from minitrain.train.reporting.measurements import Measurements
+from minitrain.train.reporting.warnings import Warnings
+from minitrain.train.run_folder_callbacks import Checkpoints, Logs
 from minitrain.train.settings import training_part_of
 
 
@@ -37,12 +38,12 @@ class Fit:
         self.overwrite, self.resume = overwrite, resume
         self.last_step = trainer.total_steps if self.settings.steps is None else self.settings.steps
         if self.settings.steps != 0:
-            checks.require_a_batch(self.settings, trainer.train_examples.count)
+            guards.require_a_batch(self.settings, trainer.train_examples.count)
         self.loads_before = trainer.engine.loads
         self.users = list(trainer.callbacks)
         self.folder: RunFolder | None = None
         self.display: Display | None = None
-        self.board: board.Board | None = None
+        self.board: tensorboard.TensorBoard | None = None
         self.evaluations: list[Record] = []
         self.evaluated_step: int | None = None
 
@@ -53,12 +54,12 @@ class Fit:
     def run(self) -> dict[str, Any]:
         trainer = self.trainer
         trainer.signal, trainer.stop_requested = 0, False
-        with surviving_closed_streams(), ExitStack() as stack, room.explaining_memory_errors():
+        with surviving_closed_streams(), ExitStack() as stack, memory_check.explaining_memory_errors():
             stack.callback(setattr, trainer, "callbacks", self.users)
             stack.enter_context(noting_signals(lambda number: setattr(trainer, "signal", number)))
             trainer.fingerprint()
             with self.comm.without_deadline():
-                self.expected = room.require_room(trainer) if self.last_step else None
+                self.expected = memory_check.require_room(trainer) if self.last_step else None
                 self.path = on_first_rank(self.comm, lambda: self._open_folder(stack))
             if self.resume:
                 self._restore()
@@ -70,7 +71,7 @@ class Fit:
 
     def _open_folder(self, stack: ExitStack) -> Path:
         if self.settings.tensorboard:
-            board.require_library()
+            tensorboard.require_library()
         self.display = stack.enter_context(closing(Display(self.settings, self.last_step)))
         label = f"{self.settings.recipe or 'model'}-{self.settings.stage}"
         path = new_folder(label) if self.out is None else self.out
@@ -78,7 +79,7 @@ class Fit:
             read_config(path)  # Refuse before a missing folder is created.
         self.folder = stack.enter_context(closing(RunFolder(path)))
         if not self.resume:
-            checks.require_source_elsewhere(self.settings, path)
+            guards.require_source_elsewhere(self.settings, path)
             self.folder.start(self.overwrite)
         return path
 
@@ -124,9 +125,9 @@ class Fit:
             self.display.start(trainer, config, self.measurements)
             if self.resume:
                 self.display.say(f"Resuming from step {self.step}")
-            on_rank_0 = [Logs(self.folder), self.display, Doubts(self.last_step)]
+            on_rank_0 = [Logs(self.folder), self.display, Warnings(self.last_step)]
             if self.settings.tensorboard:
-                self.board = stack.enter_context(closing(board.Board(self.folder, self.step + 1)))
+                self.board = stack.enter_context(closing(tensorboard.TensorBoard(self.folder, self.step + 1)))
                 on_rank_0.append(self.board)
         trainer.callbacks = [self.measurements, *on_rank_0, *self.users, self.checkpoints]
         for callback in trainer.callbacks:

@@ -8,12 +8,12 @@ from typing import Any
 
 from minitrain import validation
 from minitrain.comm.communicator import COLLECTIVES, DEFAULT_TIMEOUT
+from minitrain.engine.building import BUCKET_SIZE, slices_for
+from minitrain.engine.precision import master_dtype, storage_dtype
 from minitrain.errors import UsageError
 from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
 from minitrain.nn.arrays import DType
-from minitrain.parallel.precision import master_dtype, storage_dtype
 from minitrain.parallel.schedules import SCHEDULES
-from minitrain.parallel.spread import BUCKET_SIZE, slices_for
 from minitrain.validation import flag
 
 CHOICES = {

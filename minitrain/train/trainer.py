@@ -9,21 +9,21 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.comm.together import gather_in_order, ordered_sum
+from minitrain.comm.row_sums import gather_in_order, ordered_sum
 from minitrain.data import Preprocess, batching
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.parallel.vocabulary import split_cross_entropy
-from minitrain.train import checks, rules
+from minitrain.train import from_settings, guards
 from minitrain.train.callbacks import Callback, listed
 from minitrain.train.examples import Collate, Examples
 from minitrain.train.fit import Fit
+from minitrain.train.init_from import start_from
 from minitrain.train.metrics import Metric, Score, accuracy, named_metrics
+from minitrain.train.reporting.torch_layouts import layouts_in
 from minitrain.train.settings import Settings
-from minitrain.train.sources import start_from
-from minitrain.train.torch_layouts import layouts_in
 
 
 class Trainer:
@@ -61,15 +61,19 @@ class Trainer:
         )
         self.total_steps = settings.train_steps or settings.epochs * self.steps_per_epoch
         self._schedule = schedule or (
-            lambda updates: rules.learning_rate(settings, updates, self.total_steps)
+            lambda updates: from_settings.learning_rate(settings, updates, self.total_steps)
         )
-        self.about = rules.own_rules(optimizer, schedule)  # What config.json holds besides the settings.
+        self.about = from_settings.own_rules(
+            optimizer, schedule
+        )  # What config.json holds besides the settings.
         self.stop_requested = False
         self.signal = self.agreed_signal = 0  # One that asks to stop: this rank's, and any rank's.
         self._fingerprint = ""
 
-        checks.check_start(settings, self.train_examples, self.test_examples, loss, optimizer, self.comm)
-        self.engine = rules.make_engine(model, settings, optimizer, self.comm, self.train_examples, split)
+        guards.check_start(settings, self.train_examples, self.test_examples, loss, optimizer, self.comm)
+        self.engine = from_settings.make_engine(
+            model, settings, optimizer, self.comm, self.train_examples, split
+        )
         self._bookkeeping = self.engine.bookkeeping
         if settings.init_from:
             start_from(settings.init_from, self.engine, lambda: layouts_in(self))
@@ -153,7 +157,7 @@ class Trainer:
     def batch(self, step: int) -> Array:
         """The places in the training set of a step's examples, for all ranks together."""
         settings, count = self.settings, self.train_examples.count
-        checks.require_a_batch(settings, count)
+        guards.require_a_batch(settings, count)
         order = {"shuffle": settings.shuffle, "drop_last": settings.drop_last}
         return batching.global_batch(step, count, settings.batch_size, seed=settings.seed, **order)
 
@@ -181,13 +185,13 @@ class Trainer:
         fingerprint = self.fingerprint()
         self.engine.load(
             path,
-            lambda state: checks.require_same_run(state, self.settings, fingerprint, last_step, Path(path)),
+            lambda state: guards.require_same_run(state, self.settings, fingerprint, last_step, Path(path)),
         )
 
     def fingerprint(self) -> str:
         """Of the data, as rank 0 has it."""
         self._fingerprint = self._fingerprint or self.about.get("data_fingerprint", "")
-        self._fingerprint = self._fingerprint or checks.data_fingerprint(
+        self._fingerprint = self._fingerprint or guards.data_fingerprint(
             self.train_examples, self.test_examples, self._bookkeeping
         )
         return self._fingerprint
@@ -195,7 +199,7 @@ class Trainer:
     def _examples(self, source: Any, limit: int | None) -> Examples:
         """More examples, collated and scaled like those for training."""
         examples = self.train_examples.like(source, limit)
-        checks.require_targets(examples, self._loss)
+        guards.require_targets(examples, self._loss)
         return examples
 
     def _infer(self, examples: Examples, use: Callable[[Array, Array], Array]) -> list[Array | None]:

@@ -132,7 +132,7 @@ def test_other_indentation_is_no_obstacle():
 
 
 def test_moved_modules_are_found_however_they_were_imported():
-    from minitrain.comm.together import on_first_rank
+    from minitrain.comm.shared_errors import on_first_rank
 
     for imports, name in [
         ("from minitrain.train.together import on_first_rank", "on_first_rank"),

@@ -17,8 +17,9 @@ import numpy as np
 import pytest
 
 from minitrain.cli.main import main
-from minitrain.data import load, text_download
+from minitrain.data import load
 from minitrain.data.images import cache, catalogue
+from minitrain.data.text import shakespeare
 from minitrain.errors import UsageError
 from tests.data.writers import assert_holds, examples, save_idx, save_npz, save_pictures
 
@@ -107,7 +108,7 @@ def test_the_cache_is_bounded(tmp_path, monkeypatch):
 
 def test_processes_that_start_together_parse_once_and_import_little():
     load_sample = (
-        "import sys; from minitrain.data import load, text_download; load(); print('h5py' in sys.modules)"
+        "import sys; from minitrain.data import load, shakespeare; load(); print('h5py' in sys.modules)"
     )
     command = [sys.executable, "-c", load_sample]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
@@ -204,12 +205,12 @@ def test_the_command(mirror, capsys):
 
 
 def test_the_command_knows_the_texts(mirror, tmp_path, monkeypatch, capsys):
-    (tmp_path / "good" / text_download.FILE).write_bytes(text := b"To be, or not to be")
-    monkeypatch.setattr(text_download, "SHA256", hashlib.sha256(text).hexdigest())
+    (tmp_path / "good" / shakespeare.FILE).write_bytes(text := b"To be, or not to be")
+    monkeypatch.setattr(shakespeare, "SHA256", hashlib.sha256(text).hexdigest())
     assert main(["data", "list"]) == 0
     assert "data fetch shakespeare" in capsys.readouterr().out and not mirror[1]
     for command in (["fetch", "shakespeare"], ["show", "shakespeare"], ["list"]):
         assert main(["data", *command]) == 0
-        assert str(home() / text_download.FILE) in capsys.readouterr().out
+        assert str(home() / shakespeare.FILE) in capsys.readouterr().out
     assert len(mirror[1]) == 1
     assert main(["data", "show", "opticks"]) == 0

@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 import pytest
 
-from minitrain.data import text_download
-from minitrain.data.text import Characters
-from minitrain.data.text_loading import load_text
+from minitrain.data.text import shakespeare
+from minitrain.data.text.loading import load_text
+from minitrain.data.text.windows import Characters
 from minitrain.errors import UsageError
 
 TEXT = "Phænomena of Light,\nand 𝄞 of Colours.\n" * 3
@@ -181,7 +181,7 @@ def test_a_test_set_inside_the_folder_is_not_trained_on(test):
 def mirror(monkeypatch):
     """A server on this machine, with a stand-in for Tiny Shakespeare."""
     Path("mirror").mkdir()
-    monkeypatch.setattr(text_download, "SHA256", hashlib.sha256(TEXT.encode()).hexdigest())
+    monkeypatch.setattr(shakespeare, "SHA256", hashlib.sha256(TEXT.encode()).hexdigest())
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory="mirror")) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("MINITRAIN_MIRROR", f"http://127.0.0.1:{server.server_port}/")

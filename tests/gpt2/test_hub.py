@@ -15,7 +15,7 @@ PROGRAM = """
 import sys
 from minitrain import Communicator
 from minitrain.errors import UsageError
-from minitrain.runs.gpt2 import gpt2_weights
+from minitrain.interop.huggingface.gpt2 import gpt2_weights
 Communicator().barrier()
 for source in sys.argv[1:]:
     try:

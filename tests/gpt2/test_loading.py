@@ -12,9 +12,9 @@ import pytest
 import minitrain
 from minitrain import models, nn
 from minitrain.errors import UsageError
-from minitrain.runs.gpt2 import gpt2_shape, gpt2_weights, is_gpt2_source
-from minitrain.runs.gpt2_export import write_gpt2_folder
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights, is_gpt2_source
+from minitrain.interop.huggingface.model_folder import write_gpt2_folder
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
 from tests.gpt2 import tiny
 from tests.ranks import on_ranks
 

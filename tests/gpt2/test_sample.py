@@ -11,11 +11,11 @@ import pytest
 
 from minitrain import models, nn
 from minitrain.cli.main import main
-from minitrain.insight.generation import as_text, attach, continuation, draw
+from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.models.generation import as_text, attach, continuation, draw
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import recipe_settings
-from minitrain.runs.gpt2 import gpt2_shape, gpt2_weights
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
 from tests.gpt2 import tiny
 
 LINE = "zwölf Boxer!\n"

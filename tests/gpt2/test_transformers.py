@@ -7,11 +7,11 @@ import pytest
 
 from minitrain import models, nn
 from minitrain.cli.main import main
-from minitrain.nn.closeness import relative_error
+from minitrain.interop.huggingface.gpt2 import gpt2_names, gpt2_shape, gpt2_weights
+from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.nn.checks.relative_error import relative_error
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import recipe_settings
-from minitrain.runs.gpt2 import gpt2_names, gpt2_shape, gpt2_weights
-from minitrain.runs.gpt2_tokenizer import gpt2_tokenizer
 
 pytestmark = pytest.mark.live
 

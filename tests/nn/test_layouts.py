@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minitrain import nn
-from minitrain.nn.layouts import Layout, Layouts, layouts_of
+from minitrain.interop.pytorch.layouts import Layout, Layouts, layouts_of
 
 
 class Own(nn.Layer):

@@ -9,7 +9,7 @@ import pytest
 
 from minitrain import nn
 from minitrain.errors import UsageError, UsageWarning
-from minitrain.nn.half import widen
+from minitrain.nn.kernels.half import widen
 from minitrain.nn.mixed_precision import with_storage
 from minitrain.randomness import uniform_per_example
 

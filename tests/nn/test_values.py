@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minitrain import nn
-from minitrain.nn import bands, windows
-from minitrain.nn.half import narrow, rounded, widen
+from minitrain.nn.kernels import bands, windows
+from minitrain.nn.kernels.half import narrow, rounded, widen
 from minitrain.nn.mixed_precision import with_storage
 
 TRAINING = nn.Context()

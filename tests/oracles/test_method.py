@@ -11,7 +11,7 @@ import pytest
 
 from minitrain.cli.main import main
 from minitrain.errors import RunError
-from minitrain.nn.closeness import relative_error
+from minitrain.nn.checks.relative_error import relative_error
 from minitrain.oracles import launch, recordings, references
 from minitrain.oracles.cases import CASES, FRAMEWORKS, Case
 from minitrain.oracles.verdict import differences

@@ -100,8 +100,8 @@ models.xla_convnet = partial(models.xla_convnet, unbiased=True)
         "mlx",
         """
 from minitrain.optim import Adam
-from minitrain.train import rules
-rules.make_optimizer = lambda settings: Adam(bias_correction=True)
+from minitrain.train import from_settings
+from_settings.make_optimizer = lambda settings: Adam(bias_correction=True)
 """,
         "step 1, weights: conv.weight",
     ),

@@ -8,11 +8,11 @@ import pytest
 
 from minitrain import Engine, Settings, Trainer, models, nn
 from minitrain.comm.mesh import Mesh
+from minitrain.engine.placement import place
 from minitrain.errors import UsageError
-from minitrain.parallel.placement import place
 from minitrain.parallel.slicing import Slicing
 from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
-from minitrain.parallel.tree import tree_sum
+from minitrain.parallel.tree_sum import tree_sum
 from tests.ranks import on_ranks
 
 RNG = np.random.default_rng(0)

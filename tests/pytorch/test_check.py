@@ -20,7 +20,7 @@ X, Y = np.random.default_rng(0).standard_normal((8, 6, 4, 3)), np.arange(8) % 5
 def in_this_process(monkeypatch):
     """One rank, without the cost of starting a job."""
     monkeypatch.setattr(
-        "minitrain.pytorch.checking.launch", lambda function, ranks: [function(Communicator())]
+        "minitrain.interop.pytorch.check.launch", lambda function, ranks: [function(Communicator())]
     )
 
 

@@ -18,7 +18,7 @@ from minitrain.cli.train import main
 from minitrain.errors import RunError, UsageError, UsageWarning
 from minitrain.runs.checkpoint_file import CheckpointReader, write_checkpoint
 from minitrain.runs.folder import read_json
-from minitrain.train import room
+from minitrain.train import memory_check
 from tests.fixtures import tiny
 from tests.jobs import PATIENCE, contents, run_job
 
@@ -187,7 +187,7 @@ def test_a_batch_that_cannot_fit_is_refused_first_with_a_size_that_does(flag, mo
 
     tiny.trainer(steps=6).fit("run")
     before = contents("run")
-    monkeypatch.setattr(room, "available_memory", lambda *_: 20_000_000)
+    monkeypatch.setattr(memory_check, "available_memory", lambda *_: 20_000_000)
     with pytest.raises(UsageError, match="too large for memory: 4,096 examples") as refusal:
         trainer(4096).fit("run", overwrite=True)
     assert contents("run") == before

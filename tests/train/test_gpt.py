@@ -12,12 +12,12 @@ from safetensors.numpy import save_file
 
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.errors import UsageError, UsageWarning
-from minitrain.insight.export import export
+from minitrain.interop.export.to_safetensors import export
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.catalogue import model_of_run, recipe_settings
 from minitrain.runs.folder import read_config
-from minitrain.train.rules import learning_rate
+from minitrain.train.from_settings import learning_rate
 from minitrain.train.settings import Settings
 from tests.ranks import on_ranks
 
@@ -217,7 +217,7 @@ def test_a_text_too_short_for_a_test_set_trains_with_a_warning():
 
 
 def test_activations_beyond_the_memory_are_refused(monkeypatch):
-    monkeypatch.setattr("minitrain.train.room.available_memory", lambda processes: 10**8)
+    monkeypatch.setattr("minitrain.train.memory_check.available_memory", lambda processes: 10**8)
     settings = recipe_settings("gpt", layers=1, heads=8, width=8, context=256, batch_size=1000)
     with pytest.raises(UsageError, match=r"too large for memory.*Try --micro-batch-size \d+"):
         recipe_trainer(settings).fit("run")

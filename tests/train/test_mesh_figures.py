@@ -10,8 +10,8 @@ import pytest
 
 from minitrain import Settings, Trainer, models, nn
 from minitrain.errors import UsageError
-from minitrain.train import room
-from minitrain.train.wording import replicated_names
+from minitrain.train import memory_check
+from minitrain.train.reporting.mesh_summary import replicated_names
 from tests.ranks import on_ranks
 
 TOKENS = np.arange(24 * 9).reshape(24, 9) % 7
@@ -36,7 +36,7 @@ def runs(world):
         "wide": fit(world, heads=4, width=64, tp_size=4),
     }
     # Enough for two micro-batches a rank, but not for eight.
-    room.available_memory = lambda processes: 200_000
+    memory_check.available_memory = lambda processes: 200_000
     fit(world, tp_size=2, pp_size=2)
     with pytest.raises(UsageError) as refusal:
         fit(world, tp_size=2, pp_size=2, pipeline="gpipe")

@@ -12,7 +12,7 @@ import pytest
 
 from minitrain.cli.train import main
 from minitrain.comm.supervision import signals
-from minitrain.comm.supervision.launcher import library_name, start_mpi
+from minitrain.comm.supervision.mpi_library import library_name, start_mpi
 from minitrain.comm.supervision.signals import Stopped
 from minitrain.comm.supervision.spawn import find_mpirun, kill_tree
 from tests.fixtures import tiny

@@ -9,8 +9,8 @@ import pytest
 
 from minitrain import Settings, Trainer, nn
 from minitrain.comm.supervision.spawn import run_ranks
-from minitrain.insight.traced_step import typical_step
 from minitrain.meter.meter import KINDS, MODEL_STATE
+from minitrain.report.traced_step import typical_step
 
 RANKS, UNITS = 2, ["fc1", "fc2", "fc3"]
 PROGRAM = """

@@ -1,9 +1,9 @@
 """Train a small GPT with the Engine, split or whole."""
 
 from harness.checks import expect_close, random, seed
+from minitrain.engine.engine import Engine
 from minitrain.models import gpt
 from minitrain.optim import SGD
-from minitrain.parallel.engine import Engine
 from minitrain.parallel.vocabulary import split_cross_entropy
 
 VOCABULARY, LAYERS, WIDTH, WINDOWS, LENGTH = 101, 2, 24, 3, 5

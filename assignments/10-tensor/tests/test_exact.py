@@ -3,7 +3,7 @@ from small_gpt import check_training, make_engine, trained
 from splits import check_column, check_head, check_loss, check_row, expect_sent, measured, share
 
 from harness.checks import expect, expect_close, on_ranks, random
-from minitrain.parallel.tree import subtrees_by_rank, tree_sum
+from minitrain.parallel.tree_sum import subtrees_by_rank, tree_sum
 
 
 def tree(terms):

@@ -5,8 +5,8 @@ from splits import share
 
 from harness.checks import expect, expect_close, random
 from minitrain import nn
+from minitrain.engine.splitting import keep_own_heads
 from minitrain.parallel.slicing import Slicing, cut, joined
-from minitrain.parallel.splitting import keep_own_heads
 
 PARTS = "every slice needs its share of each part. This gives one slice all of Q, and another all of V."
 

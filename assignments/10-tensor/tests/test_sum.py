@@ -2,7 +2,7 @@ import numpy as np
 from splits import NOT_SUMMED, draw, expect_sent, in_both_precisions, measured, same
 
 from harness.checks import expect, on_ranks
-from minitrain.parallel.tree import tree_sum
+from minitrain.parallel.tree_sum import tree_sum
 
 
 def check_sum(comm, each, shape, *, dtype):

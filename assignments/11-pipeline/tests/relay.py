@@ -9,8 +9,8 @@ import numpy as np
 from harness.checks import expect, expect_close, random
 from minitrain import nn
 from minitrain.comm import CollectiveMismatch, CollectiveTimeout
-from minitrain.parallel.averages import Observations
 from minitrain.parallel.pipeline import Owed, Pipeline
+from minitrain.parallel.running_averages import Observations
 
 WIDTHS = 5, 8, 6, 7, 4  # No two boundaries are alike.
 

@@ -1,7 +1,7 @@
 from itertools import combinations, pairwise
 
 from harness.checks import expect, random
-from minitrain.parallel.balancing import balanced_starts
+from minitrain.engine.balancing import balanced_starts
 
 
 def cost(work, chosen):

@@ -1,8 +1,8 @@
 from harness.checks import expect, on_ranks, random, seed
 from minitrain import nn
+from minitrain.engine.engine import Engine
 from minitrain.models import gpt
 from minitrain.optim import Adam
-from minitrain.parallel.engine import Engine
 
 LIKELY = (
     "a stage adds its micro-batches' gradients in another order, or an array changes its type on the way."

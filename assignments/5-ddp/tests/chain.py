@@ -4,8 +4,8 @@ import numpy as np
 
 from harness.checks import expect, expect_close, random
 from minitrain import nn
-from minitrain.parallel.grouping import make_units
-from minitrain.parallel.model import ShardedModel
+from minitrain.engine.grouping import make_units
+from minitrain.parallel.sharded_model import ShardedModel
 from stages import in_step
 from training import plain_model
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from harness.checks import expect_close, on_ranks, random
-from minitrain.parallel.norm import sum_of_squares
+from minitrain.parallel.gradient_norm import sum_of_squares
 from minitrain.parallel.zero1 import Zero1
 from stages import check_traffic, check_values
 from training import check_same_bits_as_one_rank

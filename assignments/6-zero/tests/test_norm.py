@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 from harness.checks import expect, expect_close, on_ranks, random
-from minitrain.parallel.norm import largest_magnitude, sum_of_squares
+from minitrain.parallel.gradient_norm import largest_magnitude, sum_of_squares
 from stages import in_float32
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from harness.checks import expect, expect_close, random
 from minitrain import nn
+from minitrain.engine.engine import Engine
 from minitrain.optim import SGD
-from minitrain.parallel.engine import Engine
 
 
 def run(comm, make_model, draw, **options):

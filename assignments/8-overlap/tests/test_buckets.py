@@ -2,7 +2,7 @@ import pytest
 
 from harness.checks import expect
 from minitrain import nn
-from minitrain.parallel.grouping import Link, group_links
+from minitrain.engine.grouping import ChainLink, group_links
 
 # A link is written as its parameter's name and size, "-" if it has none, and "!" if it is a unit by itself.
 # The buckets hold 10, and "|" is where the cuts should be.
@@ -27,6 +27,6 @@ def test_cuts(case):
         layer.is_unit = word.endswith("!")
         if name != "-":
             parameters.setdefault(name, nn.Parameter((int(name[1:]),), nn.init.constant(0)))
-        links.append(Link(word, layer, () if name == "-" else (parameters[name],), True))
+        links.append(ChainLink(word, layer, () if name == "-" else (parameters[name],), True))
     got = " | ".join(" ".join(link.name for link in group) for group in group_links(links, 10))
     expect(got == case, f"With buckets of 10, the groups are `{got}`, but should be `{case}`.", CASES[case])

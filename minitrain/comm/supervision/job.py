@@ -13,7 +13,7 @@ from mpi4py import MPI
 from minitrain.comm.supervision import frames, stalls
 from minitrain.comm.supervision.ending import Ending
 from minitrain.comm.supervision.errors import CollectiveMismatch, CollectiveTimeout
-from minitrain.comm.supervision.starting import LEAST_TIMEOUT, watching_start
+from minitrain.comm.supervision.mpi_init import LEAST_TIMEOUT, watching_start
 from minitrain.comm.supervision.watchdog import Status, Watchdog
 
 _SPIN_SECONDS = 0.02

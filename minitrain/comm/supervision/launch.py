@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from minitrain.comm.communicator import Communicator
-from minitrain.comm.supervision.launched import Mailbox
+from minitrain.comm.supervision.mpi_init import under_mpirun
+from minitrain.comm.supervision.remote_call import Mailbox
 from minitrain.comm.supervision.spawn import find_mpirun, kill_tree, start_command
-from minitrain.comm.supervision.starting import under_mpirun
 from minitrain.errors import RunError, UsageError
 
 T = TypeVar("T")

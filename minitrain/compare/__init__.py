@@ -1,0 +1,1 @@
+"""`minitrain compare`: whether two loss curves agree, and where they part."""

@@ -1,0 +1,85 @@
+"""Loss curves overlaid, with their differences from the first on a log axis beneath."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minitrain.compare.alignment import Alignment, alignments
+from minitrain.compare.curves import Curve
+from minitrain.compare.verdict import gaps
+from minitrain.errors import UsageError, import_extra
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+_DASHES = ("-", "--", ":", "-.")
+
+
+def require_plottable(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise UsageError(f"--plot must be a file that ends in {', '.join(_FORMATS)}, not {path}")
+    import_extra("matplotlib", "--plot")
+
+
+def save_plot(path: Path, curves: Sequence[Curve], tolerance: float | None, title: str = "") -> None:
+    """For curves that number their steps alike."""
+    save_aligned(path, [alignments(curves[0], curve, None)[0] for curve in curves[1:]], tolerance, title)
+
+
+def save_aligned(path: Path, ways: Sequence[Alignment], tolerance: float | None, title: str = "") -> None:
+    curves = [ways[0].base, *(way.other for way in ways)]
+    figure = import_extra("matplotlib.figure", "--plot").Figure(figsize=(8, 5.5), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    # The first is broad and pale, so that it still shows when another lies exactly on it.
+    lines = above.plot(
+        *_points(curves[0].losses), color="0.75", linewidth=5, marker=_marker(curves[0].losses)
+    )
+    for number, curve in enumerate(curves[1:]):
+        style = {"color": f"C{number}", "linestyle": _DASHES[number % 4], "linewidth": 1.3}
+        lines += above.plot(*_points(curve.losses), marker=_marker(curve.losses), **style)
+    losses = [loss for curve in curves for loss in curve.losses.values() if math.isfinite(loss)]
+    if losses and 0 < 100 * min(losses) < max(losses):
+        above.set_yscale("log")
+    for text in above.legend(lines, [curve.name for curve in curves], loc="upper right").get_texts():
+        text.set_parse_math(False)  # A $ in a file's name is no formula.
+    above.set(ylabel="training loss", title=title)
+    _draw_differences(below, [gaps(way) for way in ways], tolerance)
+    below.set(xlabel="epoch" if all(curve.unit == "epoch" for curve in curves) else "step")
+    for axes in (above, below):
+        axes.grid(alpha=0.25)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def _draw_differences(axes: Any, by_curve: list[dict[int, float]], tolerance: float | None) -> None:
+    """A log axis has no zero, so steps with equal bits sit on a line of their own at the bottom."""
+    shown = [gap for by_step in by_curve for gap in (*by_step.values(), tolerance or 0) if 0 < gap < math.inf]
+    low = math.floor(math.log10(min(shown, default=1e-16)))
+    high = math.ceil(math.log10(max(shown, default=1.0)))
+    stride = max(1, math.ceil((high - low) / 5))
+    zero = 10.0 ** (low - stride)
+    for number, by_step in enumerate(by_curve):
+        steps, values = _points(by_step)
+        size = 4 if len(steps) < 200 else 2
+        axes.plot(
+            steps, [gap or zero for gap in values], "os^v"[number % 4], color=f"C{number}", markersize=size
+        )
+    if tolerance:
+        axes.axhline(tolerance, color="0.3", linestyle="--", linewidth=1)
+        place = {"xycoords": ("axes fraction", "data"), "xytext": (4, 3), "textcoords": "offset points"}
+        axes.annotate(f"tolerance {tolerance:g}", (0, tolerance), color="0.3", fontsize=9, **place)
+    axes.set(yscale="log", ylabel="relative difference")
+    powers = range(low, high + 1, stride)
+    axes.set_yticks(
+        [zero, *(10.0**power for power in powers)], ["equal", *(f"1e{power}" for power in powers)]
+    )
+    axes.set_ylim(zero / 10 ** (stride / 2), 10.0 ** (high + stride * 0.8))
+    axes.minorticks_off()
+    axes.locator_params(axis="x", integer=True)
+
+
+def _points(by_step: dict[int, float]) -> tuple[list[int], list[float]]:
+    return list(by_step), list(by_step.values())
+
+
+def _marker(losses: dict[int, float]) -> str:
+    return "o" if len(losses) == 1 else ""

@@ -1,0 +1,106 @@
+"""How two loss curves relate: identical to the bit, within a tolerance, or parting at some step."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from minitrain.compare.alignment import Alignment, alignments, require_epoch_length
+from minitrain.compare.curves import Curve
+
+
+def relative_difference(a: float, b: float) -> float:
+    """|a − b| / max(|a|, |b|). Two losses that are both not finite count as the same."""
+    if math.isnan(a) or math.isnan(b):
+        return 0.0 if math.isnan(a) and math.isnan(b) else math.inf
+    return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
+
+
+def gaps(alignment: Alignment) -> dict[int, float]:
+    return {step: relative_difference(*pair) for step, pair in alignment.pairs.items()}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    agrees: bool
+    text: str
+    alignment: Alignment
+
+
+def judge(base: Curve, other: Curve, tolerance: float, steps_per_epoch: int | None = None) -> Verdict:
+    """By the first alignment under which they agree, or else by the one that holds longest."""
+    ways = alignments(base, other, steps_per_epoch)
+    for way in ways:
+        if _agreeing(way, tolerance) == len(way.pairs):
+            agrees, text = _agreement(way, tolerance)
+            head, *rest = text.split("; ")
+            return Verdict(agrees, "; ".join([head + _condition(way), *rest]), way)
+    way = min(ways, key=lambda way: (-_agreeing(way, tolerance), statistics.median(gaps(way).values())))
+    if not (rounding := _rounding(way)):
+        require_epoch_length(base, other, steps_per_epoch)
+    step = list(way.pairs)[_agreeing(way, tolerance)]
+    a, b = way.pairs[step]
+    detail = f"{a!r} and {b!r} differ by more than {tolerance:g}; {_largest(way)}"
+    same_rows = "row" in (base.unit, other.unit) and len(way.pairs) == len(base.losses) == len(other.losses)
+    if rounding:
+        return Verdict(False, f"{rounding}{_condition(way)}; {_largest(way)}, so raise --tolerance", way)
+    # Two losses that agree do not do so by chance, and bear out what was assumed.
+    if not way.assumed or same_rows or _agreeing(way, tolerance) >= 2:
+        return Verdict(False, f"they part at {_place(way, step)}{_condition(way)}: {detail}", way)
+    return Verdict(
+        False,
+        f"no way to line them up agrees; the closest differs at {_place(way, step)}{_condition(way)}: {detail}",
+        way,
+    )
+
+
+def _agreeing(way: Alignment, tolerance: float) -> int:
+    """How many pairs agree before the first that does not."""
+    return next((index for index, gap in enumerate(gaps(way).values()) if gap > tolerance), len(way.pairs))
+
+
+def _rounding(way: Alignment) -> str:
+    """If a log's few decimals explain every difference, the words that say so."""
+    for log in (curve for curve in (way.base, way.other) if not curve.config):
+        decimals = max(len(f"{loss:.12f}".rstrip("0").partition(".")[2]) for loss in log.losses.values())
+        if 2 <= decimals <= 8 and all(abs(a - b) <= 0.51 * 10**-decimals for a, b in way.pairs.values()):
+            return f"they are equal only to the {decimals} decimals that {log.name} has"
+    return ""
+
+
+def _condition(way: Alignment) -> str:
+    return f", if {' and '.join(way.assumed)}" if way.assumed else ""
+
+
+def _unit(way: Alignment) -> str:
+    return "epoch" if way.epoch or "epoch" in (way.base.unit, way.other.unit) else "step"
+
+
+def _place(way: Alignment, step: int) -> str:
+    return f"{_unit(way)} {step // (way.epoch or 1)}"
+
+
+def _largest(way: Alignment) -> str:
+    by_step = gaps(way)
+    worst = max(by_step, key=lambda step: by_step[step])
+    return f"the largest relative difference is {by_step[worst]:.1e}, at {_place(way, worst)}"
+
+
+def _agreement(way: Alignment, tolerance: float) -> tuple[bool, str]:
+    base, other, count = way.base, way.other, len(way.pairs)
+    span = f"{count:,} {_unit(way)}{' mean' * bool(way.epoch)}{'s' * (count > 1)}"
+    if not way.epoch and not count == len(base.losses) == len(other.losses):
+        span = f"the {span} in common (of {len(base.losses):,} and {len(other.losses):,})"
+    if all(math.isnan(a) for a, _ in way.pairs.values()):
+        return False, f"neither has a finite loss over {span}"
+    if any(gaps(way).values()):
+        return True, f"within tolerance {tolerance:g} over {span}; {_largest(way)}"
+    ends = [(curve.summary.get("steps"), curve.summary.get("weights_sha256")) for curve in (base, other)]
+    if ends[0][0] != ends[1][0] or None in (*ends[0], *ends[1]):
+        return True, f"identical to the bit in loss over {span}"
+    if ends[0] == ends[1]:
+        return True, f"identical to the bit, in loss over {span} and in the final weights"
+    # The last update, and BatchNorm's running statistics, reach no training loss.
+    return (
+        tolerance > 0,
+        f"the losses are equal over {span}, so within tolerance, but the final weights differ",
+    )

@@ -1,0 +1,1 @@
+"""The Engine, which runs the techniques of `parallel` on a model. Read engine.py, then building.py."""

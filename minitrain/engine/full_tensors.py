@@ -1,0 +1,140 @@
+"""A sharded model's whole tensors, in and out, while no rank holds more than one unit of them at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from minitrain.comm.mesh import Mesh
+from minitrain.comm.shared_errors import on_each_rank
+from minitrain.engine.guards.ranks import checksum, require_agreement
+from minitrain.engine.placement import Placement
+from minitrain.errors import UsageError, warn
+from minitrain.nn.arrays import Array
+from minitrain.parallel.sharded_optimizer import ShardedOptimizer
+from minitrain.parallel.slicing import SplitParameter
+from minitrain.parallel.state import UnitState
+
+
+class FullTensors:
+    """Every method but `put` is collective. An `array` is "weights", "ema" or one of the optimiser's names."""
+
+    def __init__(self, placement: Placement, optimizer: ShardedOptimizer, mesh: Mesh) -> None:
+        self.optimizer = optimizer
+        self.comm = mesh.world
+        self._mesh = mesh
+        self._stages = placement.stages_by_name()
+        held = placement.model.named_parameters()
+        self._split = {name: p for name, p in held.items() if isinstance(p, SplitParameter)}
+        self.parameters = held | {name: parameter.whole for name, parameter in self._split.items()}
+        self.buffers = placement.model.named_buffers()
+        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self.shapes |= {name: buffer.data.shape for name, buffer in self.buffers.items()}
+        self._homes: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
+        for unit in optimizer.units:
+            for parameter in unit.layout.parameters:
+                self._homes.setdefault(parameter.name, []).append(unit)
+
+    def gather(
+        self, names: Iterable[str], owned: Callable[[UnitState], Array]
+    ) -> Iterator[tuple[str, Array]]:
+        """These parameters from each unit's `owned` array, and these buffers. They may be live views.
+
+        A tensor comes together along each axis of the mesh in turn: data, tensor, and pipeline.
+        """
+        mesh, gathered = self._mesh, dict[str, Array]()
+        for name in names:
+            if self._stages[name] != mesh.pipeline.rank:
+                tensor = np.empty(self.shapes[name], self.optimizer.units[0].dtype)
+            elif name in self.buffers:
+                tensor = self.buffers[name].data
+            else:
+                if name not in gathered:
+                    gathered.clear()
+                    gathered = self._homes[name][0].gather(owned(self._homes[name][0]))
+                tensor = gathered[name]
+                if name in self._split:
+                    tensor = self._split[name].whole_of(tensor, mesh.tensor)
+            yield name, mesh.pipeline.broadcast(tensor, self._stages[name])
+            del tensor
+
+    def weights(self) -> Iterator[tuple[str, Array]]:
+        """The master weights and the buffers, in name order."""
+        return self.gather(sorted(self.shapes), lambda unit: unit.arrays["weights"])
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for _, tensor in self.weights():
+            digest.update(tensor.data)
+        return digest.hexdigest()
+
+    def put(self, array: str, name: str, tensor: Array) -> None:
+        """Keep this rank's part of a whole tensor. Weights come into use with the optimiser's `publish`."""
+        if name in self.buffers:
+            self.buffers[name].data[...] = tensor
+        for unit in self._homes.get(name, ()):
+            if name in unit.parts:
+                unit.put(array, name, self._split[name].share_of(tensor) if name in self._split else tensor)
+
+    def initialize(self, seed: int) -> None:
+        advice = "An initialiser must draw from its `rng` alone, and give the same values on every rank"
+        self._set(self.parameters, lambda name: self.parameters[name].initial_value(seed), advice)
+
+    def load(self, named: Mapping[str, Array], part: str) -> None:
+        """All of `named` that lies under the dotted name `part`. Nothing changes unless all of it fits."""
+        keys = on_each_rank(self.comm, lambda: self._matching(named, part))
+        advice = "Every rank must load the same weights"
+        require_agreement(self.comm, {f"{name} among the weights": "present" for name in keys}, advice)
+        missing = [name for name in self.shapes if _is_under(name, part) and name not in keys]
+        if missing and self.comm.rank == 0:
+            warn(
+                f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}, which stay as they "
+                "are. If that is meant, name what to load with `part`"
+            )
+        self._set(keys, lambda name: np.asarray(named[keys[name]]), advice)
+
+    def _set(self, names: Iterable[str], values_of: Callable[[str], Array], advice: str) -> None:
+        """Make one tensor at a time, and only those that this rank owns some of. The EMA starts there too."""
+        checksums = {}
+        for name in filter(self._owns_some_of, names):
+            tensor = values_of(name)
+            checksums[f"the checksum of {name}"] = checksum(tensor) if self.comm.size > 1 else 0
+            for array in {"weights", "ema"} & set(self.optimizer.array_names):
+                self.put(array, name, tensor)
+        require_agreement(self.comm, checksums, advice, partial=True)
+        self.optimizer.publish()
+
+    def _owns_some_of(self, name: str) -> bool:
+        return name in self.buffers or any(name in unit.parts for unit in self._homes.get(name, ()))
+
+    def _matching(self, named: Mapping[str, Array], part: str) -> dict[str, str]:
+        """The key in `named` of each tensor to load. A part's keys may have its name in front, or not."""
+        if not isinstance(named, Mapping):
+            raise UsageError(f"weights are a mapping from names to arrays, not a {type(named).__name__}")
+        if not any(_is_under(name, part) for name in self.shapes):
+            raise UsageError(f"the model has no part named {part!r}")
+        keys = {key: key for key in named if _is_under(key, part)}
+        relative = {f"{part}.{key}": key for key in named}
+        if part and (not keys or relative.keys() <= self.shapes.keys()):
+            keys = relative
+        if not keys:
+            raise UsageError("there are no weights to load")
+        for name, key in keys.items():
+            if name not in self.shapes:
+                raise UsageError(
+                    f"the model has no tensor {name}; its names are like {next(iter(self.shapes))}"
+                )
+            if not self._owns_some_of(name):
+                continue
+            tensor = np.asarray(named[key])
+            if tensor.shape != self.shapes[name]:
+                raise UsageError(
+                    f"{name} is {self.shapes[name]} in the model, but {tensor.shape} in the weights"
+                )
+            if tensor.dtype.kind in "OSUc" or not np.isfinite(tensor).all():
+                raise UsageError(f"the weights' {key} holds values that are not finite numbers")
+        return keys
+
+
+def _is_under(name: str, part: str) -> bool:
+    return not part or name == part or name.startswith(f"{part}.")

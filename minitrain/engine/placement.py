@@ -1,0 +1,139 @@
+"""Which rank of a mesh holds which part of a model. This needs no MPI, so the planner can ask too."""
+
+import copy
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from minitrain import nn
+from minitrain.engine import balancing
+from minitrain.engine.grouping import ChainLink, buffers_of, chain_of, group_links, parameters_of
+from minitrain.engine.splitting import head_counts, split_model
+from minitrain.errors import UsageError, warn
+from minitrain.meter.formulas import SHARDED
+from minitrain.nn.arrays import Array
+from minitrain.parallel.slicing import Slicing, SplitParameter
+
+_WORTH_CUTTING = 1 << 17  # Parameters. Below this, a unit's buffers are too small to matter.
+
+
+@dataclass(frozen=True)
+class Placement:
+    # The one that runs: the user's, or a copy whose parameters are one tensor-parallel rank's.
+    model: nn.Layer
+    groups: list[list[ChainLink]]  # One for each unit.
+    stages: list[int]  # The pipeline stage of each group.
+
+    def groups_of(self, stage: int) -> list[list[ChainLink]]:
+        return [
+            group for group, its_stage in zip(self.groups, self.stages, strict=True) if its_stage == stage
+        ]
+
+    def stages_by_name(self) -> dict[str, int]:
+        """The first pipeline stage that holds each parameter and buffer."""
+        stages = dict.fromkeys(self.model.named_buffers(), 0)
+        for group, stage in zip(self.groups[::-1], self.stages[::-1], strict=True):
+            stages |= {parameter.name: stage for parameter in parameters_of(group)}
+            stages |= {buffer.name: stage for buffer in buffers_of(group)}
+        return stages
+
+    def unit_sizes(self, stage: int) -> list[int]:
+        """Parameters in each of a rank's units, before ZeRO shards them."""
+        return [sum(parameter.size for parameter in parameters_of(group)) for group in self.groups_of(stage)]
+
+    def describe(self) -> dict[str, Any]:
+        parameters = self.model.named_parameters()
+        split = [name for name, parameter in parameters.items() if isinstance(parameter, SplitParameter)]
+        return {
+            "stages": [
+                {
+                    "layers": [link.name for group in self.groups_of(stage) for link in group],
+                    "parameters": sum(self.unit_sizes(stage)),
+                }
+                for stage in sorted(set(self.stages))
+            ],
+            "split": split,
+            "replicated": sorted(set(parameters) - set(split), key=list(parameters).index),
+        }
+
+
+def place(
+    model: nn.Layer,
+    slicing: Slicing,
+    pp_size: int,
+    bucket_elements: int,
+    *,
+    exact: bool = False,
+    example: Array | None = None,
+) -> Placement:
+    """For a model that is prepared, and a mesh that passed `require_fit`.
+
+    Units are grouped by the whole model's sizes, so that ties fall the same way on every mesh.
+    """
+    links = chain_of(model)
+    groups = group_links(links, bucket_elements)
+    stage_starts = [0]
+    if pp_size > 1:
+        starts = balancing.possible_starts(groups, keep_ties=exact)
+        stage_starts = balancing.balanced_starts(balancing.costs(links, example), starts, pp_size)
+    if slicing.slices > 1:
+        model = copy.deepcopy(model)
+        split_model(model, slicing)
+        links = chain_of(model)
+    edges = sorted({*stage_starts, *accumulate(map(len, groups))})
+    pieces = [
+        (links[start:stop], sum(start >= first for first in stage_starts) - 1)
+        for start, stop in pairwise(edges)
+    ]
+    return Placement(model, [group for group, _ in pieces], [stage for _, stage in pieces])
+
+
+def most_stages(model: nn.Layer, bucket_elements: int, exact: bool) -> int:
+    return 1 + len(balancing.possible_starts(group_links(chain_of(model), bucket_elements), keep_ties=exact))
+
+
+def fitting_meshes(model: nn.Layer, ranks: int, stages: int) -> list[tuple[int, int]]:
+    """Every (T, P) for so many ranks, if the model has at most `stages`."""
+    heads = head_counts(model)
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    tensor_sizes = [size for size in sizes if all(count % size == 0 for count in heads)]
+    return [(t, p) for t in tensor_sizes for p in sizes if p <= stages and ranks % (t * p) == 0]
+
+
+def require_fit(
+    model: nn.Layer, ranks: int, tp_size: int, pp_size: int, slices: int, bucket_elements: int, exact: bool
+) -> None:
+    if tp_size == pp_size == slices == 1:
+        return
+    stages, heads = most_stages(model, bucket_elements, exact), sorted(head_counts(model))
+    if ranks % (tp_size * pp_size):
+        cause = f"--tp-size {tp_size} × --pp-size {pp_size} needs a multiple of {tp_size * pp_size} ranks from mpirun"
+    elif uneven := [count for count in heads if count % tp_size]:
+        cause = f"--tp-size {tp_size} does not divide the model's {uneven[0]} heads"
+    elif pp_size > stages:
+        cause = f"the model's layers make at most {stages} pipeline stage(s), not {pp_size}"
+        if stages < most_stages(model, bucket_elements, exact=False):
+            cause += (
+                ", since an exact run keeps a unit's tied weights together; a lower --bucket-size parts them"
+            )
+    elif slices % tp_size or any(count % slices for count in heads):
+        of_heads = f" that divides the {heads[0]} heads" if heads else ""
+        raise UsageError(f"--slices must be a multiple of --tp-size {tp_size}{of_heads}, not {slices}")
+    else:
+        return
+    meshes = ", ".join(f"{t} × {p}" for t, p in fitting_meshes(model, ranks, stages))
+    raise UsageError(f"{cause}. On {ranks} rank(s), --tp-size × --pp-size can be {meshes}")
+
+
+def advise_on_cutting(stage: str, links: list[ChainLink]) -> None:
+    """ZeRO-2 and 3 hold one whole unit at a time, so a layer that hides most of the model spoils them."""
+    sizes = {link: sum(parameter.size for parameter in link.parameters) for link in links}
+    link = max(links, key=sizes.__getitem__)
+    size, total = sizes[link], sum(sizes.values())
+    could_be_cut = max(parameter.size for parameter in link.parameters) <= size * 0.6
+    if "gradients" in SHARDED[stage] and size > max(total / 2, _WORTH_CUTTING) and could_be_cut:
+        warn(
+            f"layer {link.name} ({type(link.layer).__name__}) is one unit with {size / total:.0%} of the "
+            f"parameters, so {stage} saves little memory. To have it cut, make it an nn.Sequential, or a subclass "
+            "of nn.Chain with no forward and backward of its own"
+        )

@@ -1,0 +1,1 @@
+"""All that reads or writes the formats of PyTorch and Hugging Face."""

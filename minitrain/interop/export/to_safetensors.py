@@ -1,0 +1,45 @@
+"""A checkpoint's weights as a safetensors file that a PyTorch module of the same names can load."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from minitrain import __version__
+from minitrain.errors import UsageError
+from minitrain.interop.pytorch.layouts import Layouts, layouts_of
+from minitrain.interop.pytorch.safetensors_file import SUFFIX, is_export, layouts_by_name, write_export
+from minitrain.nn.arrays import Array
+from minitrain.recipes.blueprint import Blueprint
+from minitrain.recipes.catalogue import is_recipe_run, model_of_run
+from minitrain.runs.folder import CHECKPOINT, read_config
+from minitrain.runs.stored_weights import CheckpointWeights
+
+
+def export(
+    folder: Path, target: Path, *, ema: bool = False, overwrite: bool = False
+) -> tuple[dict[str, Array], Sequence[str]]:
+    """Write the file, and return its tensors and what was assumed. Only an earlier export is replaced unasked."""
+    config = read_config(folder)
+    if target.suffix.lower() != SUFFIX or target.is_dir():
+        raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
+    if target.exists() and not overwrite and not is_export(target):
+        raise UsageError(f"{target} exists and is no minitrain export; give --overwrite to replace it")
+    stored = CheckpointWeights(folder / CHECKPOINT, ema=ema)
+    weights = dict(stored)
+    metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
+    if is_recipe_run(config):
+        metadata["recipe"] = config["recipe"]
+        metadata |= Blueprint.from_config(config).metadata() if config["recipe"] == "gpt" else {}
+    if "class_names" in config:
+        metadata["class_names"] = json.dumps(config["class_names"])
+    layouts = _layouts_of_run(config, weights)
+    return write_export(target, weights, layouts, metadata), layouts.notes
+
+
+def _layouts_of_run(config: dict[str, Any], weights: Mapping[str, Array]) -> Layouts:
+    if is_recipe_run(config):
+        return layouts_of(model_of_run(config), config.get("image_shape"))
+    if config.get("torch_layouts"):
+        return Layouts.from_json(config["torch_layouts"])
+    return layouts_by_name({name: tensor.ndim for name, tensor in weights.items()})

@@ -1,0 +1,1 @@
+"""Models in Hugging Face's format: finding, reading and writing their folders and tokenizers."""

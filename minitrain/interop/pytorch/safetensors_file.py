@@ -1,0 +1,95 @@
+"""Weights in PyTorch's layouts, in a safetensors file: what `export` writes and `--init-from` reads."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from minitrain.errors import UsageError
+from minitrain.interop.pytorch.layouts import Layout, Layouts
+from minitrain.nn.arrays import Array
+from minitrain.runs.files import write_bytes
+from minitrain.runs.stored_weights import StoredWeights
+
+SUFFIX = ".safetensors"
+
+
+def write_export(
+    path: Path, weights: Mapping[str, Array], layouts: Layouts, metadata: dict[str, str]
+) -> dict[str, Array]:
+    """Return the tensors as written. The file keeps its layouts, so that they can be undone."""
+    tensors = layouts.to_torch(weights)
+    about = {"format": "pt", "layouts": json.dumps(layouts.as_json())}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(path, save(tensors, about | metadata))
+    return tensors
+
+
+def is_export(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            return "minitrain" in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
+def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
+    """For a run that recorded no layouts, all there is to go by: each tensor's name and number of axes."""
+    axes = {2: (1, 0), 4: (3, 2, 0, 1)}
+    note = (
+        "this run of a program's own model does not record its layers. Tensors named weight were taken for a "
+        "Linear's (2 axes) or a Conv2d's (4 axes). A Linear after a Flatten still reads images in H, W, C order: "
+        "in PyTorch, flatten with x.permute(0, 2, 3, 1).flatten(1)"
+    )
+    weights = [name for name in ranks if name.rpartition(".")[2] == "weight"]
+    return Layouts({name: Layout(axes.get(ranks[name], ())) for name in weights}, [note])
+
+
+def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> StoredWeights:
+    """An export of any version, or a state dict that PyTorch saved, back in minitrain's layouts."""
+    try:
+        with safe_open(path, "np") as file:
+            metadata, keys = file.metadata() or {}, file.keys()
+            ranks = {key: len(file.get_slice(key).get_shape()) for key in keys}
+        if "layouts" in metadata:
+            layouts = Layouts.from_json(json.loads(metadata["layouts"]))
+        elif "minitrain" in metadata and "recipe" not in metadata:  # Undo what version 0.1.0 did.
+            layouts = layouts_by_name(ranks)
+        else:
+            layouts = of_model()
+    except (SafetensorError, OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} cannot be read as safetensors: {error}") from error
+
+    def read(key: str) -> Array:
+        import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+
+        with safe_open(path, "np") as file:
+            tensor: Array = file.get_tensor(key)
+        return tensor
+
+    return in_our_layouts(StoredWeights(keys, read), layouts)
+
+
+def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredWeights:
+    """Each tensor is converted as it is read. A tied one may be there under any of its names."""
+    first_names = layouts.first_names()
+    keys: dict[str, list[str]] = {}
+    for key in state_dict:
+        if key.rpartition(".")[2] != "num_batches_tracked":  # PyTorch's BatchNorm counts; ours need not.
+            keys.setdefault(first_names.get(key, key), []).append(key)
+
+    def read(name: str) -> Array:
+        first, *others = keys[name]
+        tensor = state_dict[first]
+        for other in others:
+            if not np.array_equal(tensor, state_dict[other]):
+                raise UsageError(f"{first} and {other} are tied in the model, but differ in the weights")
+        try:
+            return layouts.of(name).from_torch(tensor)
+        except ValueError:
+            raise UsageError(f"the weights are from another model: their {first} is {tensor.shape}") from None
+
+    return StoredWeights(keys, read)

@@ -1,0 +1,1 @@
+"""Tuned versions of a few computations. Each file says why the plain version is too slow."""

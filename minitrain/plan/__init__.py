@@ -1,0 +1,1 @@
+"""`minitrain plan`: the memory, traffic and time of a run, worked out before it starts."""

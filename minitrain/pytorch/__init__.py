@@ -1,6 +1,0 @@
-"""Your own model against PyTorch: weights both ways, and a check of training. See docs/pytorch.md."""
-
-from minitrain.pytorch.checking import check
-from minitrain.pytorch.weights import from_state_dict, to_state_dict
-
-__all__ = ["check", "from_state_dict", "to_state_dict"]

@@ -1,0 +1,1 @@
+"""`minitrain report` and `minitrain tour`: recorded runs as one HTML page."""

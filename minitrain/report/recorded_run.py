@@ -1,0 +1,161 @@
+"""A run folder, read for showing. A run may be unfinished, untraced, or without memory figures."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minitrain.errors import UsageError
+from minitrain.meter import formulas
+from minitrain.meter.meter import MODEL_STATE
+from minitrain.report.mesh_spans import on_mesh
+from minitrain.report.model_map import Layout
+from minitrain.report.traced_step import TracedStep, typical_step
+from minitrain.runs import folder as run_folder
+
+Points = list[tuple[int, float]]  # (step, value), with NaN where the value is not finite.
+Traffic = dict[str, dict[str, float]]  # By name, the mean "calls", "bytes_sent" and "seconds" a step.
+_TRAFFIC = ("calls", "bytes_sent", "seconds")
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes a rank: the most that any rank measured, and what the stage's formula gives."""
+
+    # The kinds of model state, "transient", "peak" and, if not old, those with activations.
+    memory: dict[str, float]
+    memory_formula: dict[str, float]
+    recomputed: float  # NaN if it is not known.
+    process_peak: float
+    sent: float
+    rounds: int
+    sent_formula: float  # For what goes to the other replicas.
+    sent_by_group: dict[str, float]
+    state_by_rank: list[float]
+    most_in_flight: list[float]  # By rank.
+    other_sent: float
+    traffic: Traffic  # By collective.
+    traffic_by_group: Traffic
+
+    @property
+    def state(self) -> float:
+        return sum(self.memory[kind] for kind in MODEL_STATE)
+
+    @property
+    def sent_by_collective(self) -> dict[str, float]:
+        return {name: traffic["bytes_sent"] for name, traffic in self.traffic.items()}
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    folder: Path
+    config: dict[str, Any]
+    summary: dict[str, Any]  # Empty until the run has finished.
+    training: dict[str, Points]  # "loss", and each metric by its name.
+    test: dict[str, Points]
+    costs: Costs | None
+    traced: TracedStep | None
+    layout: Layout | None  # Older folders do not say.
+
+    @property
+    def steps(self) -> int:
+        return len(self.training["loss"])
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those with any value. Accuracy has none where the targets are no labels."""
+        return [
+            name
+            for name in self.training
+            if name != "loss"
+            and any(math.isfinite(value) for _, value in self.training[name] + self.test[name])
+        ]
+
+    def last_test(self, name: str) -> float:
+        return self.test[name][-1][1] if self.test.get(name) else math.nan
+
+    @property
+    def samples_per_second(self) -> float:
+        return number(self.summary.get("samples_per_second")) or math.nan
+
+    @property
+    def weights_hash(self) -> str:
+        return str(self.summary.get("weights_sha256") or "")
+
+
+def number(value: object) -> float:
+    """NaN for null, and for anything else that is not a finite number."""
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else math.nan
+
+
+def read_run(folder: Path) -> RecordedRun:
+    config = run_folder.read_config(folder)
+    finished = (folder / run_folder.SUMMARY).exists()
+    summary = run_folder.read_json(folder / run_folder.SUMMARY) if finished else {}
+    # A resumed run leaves the earlier job's trace, perhaps of another stage, until it writes its own.
+    has_trace = finished and config.get("trace") and (folder / run_folder.TRACE).exists()
+    trace = run_folder.read_json(folder / run_folder.TRACE) if has_trace else None
+    reading = run_folder.CONFIG
+    try:
+        layout = Layout.from_config(config) if "placement" in config else None
+        reading = run_folder.SUMMARY
+        costs = _costs(summary) if "memory_bytes" in summary else None
+        reading = run_folder.TRACE
+        traced = typical_step(trace["traceEvents"]) if trace else None
+        if traced and layout and layout.is_mesh:
+            traced = on_mesh(traced, layout.tensor, layout.pipeline)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"{folder / reading} is damaged: {error!r}") from error
+    metrics = config.get("metrics", {})  # Older folders name none, and have accuracy alone.
+    if not isinstance(metrics, dict):
+        raise UsageError(f"{folder / run_folder.CONFIG} is damaged: its metrics are not listed by name")
+    names = ["loss", "accuracy", *metrics]
+    training, test = (_curves(folder / name, names) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
+    return RecordedRun(folder, config, summary, training, test, costs, traced, layout)
+
+
+def _curves(path: Path, names: list[str]) -> dict[str, Points]:
+    records = run_folder.read_records(path)
+    return {name: [(r["step"], number(r.get(name))) for r in records] for name in names}
+
+
+def _costs(summary: dict[str, Any]) -> Costs:
+    def most(name: str) -> float:
+        return max(map(float, summary[name]))
+
+    stage, work = summary["stage"], formulas.Workload(**summary["workload"])
+    by_group = summary.get("bytes_sent_by_group", [{"data": most("bytes_sent_per_step")}])
+    groups = [
+        {
+            group: {key: sum(t[key] for t in calls.values()) for key in _TRAFFIC}
+            for group, calls in rank.items()
+        }
+        for rank in summary.get("traffic_by_group", [])
+    ]
+    return Costs(
+        memory={
+            kind: max(float(rank[kind]) for rank in summary["memory_bytes"])
+            for kind in (*MODEL_STATE, "transient", "peak", "activations", "peak_with_activations")
+            if "activations" not in kind or kind in summary["memory_bytes"][0]
+        },
+        memory_formula=formulas.model_state_bytes(stage, work),
+        recomputed=max(map(number, summary.get("recomputed_bytes", [None]))),
+        process_peak=most("peak_rss_bytes"),
+        sent=most("bytes_sent_per_step"),
+        rounds=int(work.rounds),
+        sent_formula=formulas.bytes_sent_per_step(stage, work),
+        other_sent=most("other_bytes_per_step"),
+        sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
+        state_by_rank=[float(size) for size in summary["model_state_bytes"]],
+        most_in_flight=[float(count) for count in summary.get("most_in_flight", [])],
+        traffic=_most_traffic(summary["traffic_per_step"]),
+        traffic_by_group=_most_traffic(groups),
+    )
+
+
+def _most_traffic(by_rank: list[Traffic]) -> Traffic:
+    """Pipeline stages need not make the same calls."""
+    return {
+        name: {key: max(float(rank[name][key]) for rank in by_rank if name in rank) for key in _TRAFFIC}
+        for name in sorted({name for rank in by_rank for name in rank})
+    }

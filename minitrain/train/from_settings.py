@@ -1,0 +1,87 @@
+"""From names in the settings to an Engine, an optimiser, a learning rate and a cost formula's inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from minitrain import nn
+from minitrain.comm import Communicator
+from minitrain.engine.engine import Engine
+from minitrain.meter.formulas import Workload
+from minitrain.optim import SGD, Adam, AdamW, Optimizer, schedules
+from minitrain.train.examples import Examples
+from minitrain.train.settings import Settings
+
+_ENGINE_SETTINGS = (
+    *("stage", "precision", "seed", "exact", "bucket_size", "recompute", "overlap"),
+    *("clip_norm", "ema", "loss_scale", "tp_size", "pp_size", "pipeline", "slices"),
+)
+ENDING_SCHEDULES = {
+    "piecewise": schedules.piecewise,
+    "cosine": schedules.cosine,
+    "one-cycle": schedules.one_cycle,
+}
+
+
+def make_engine(
+    model: nn.Layer,
+    settings: Settings,
+    own: Optimizer | None,
+    comm: Communicator,
+    train: Examples,
+    split_logits: bool,
+) -> Engine:
+    options = {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
+    options["split_logits"] = split_logits
+    if settings.pp_size > 1 and train.count:
+        options["example"] = train.load(np.arange(1), settings)[0]
+    return Engine(model, own or make_optimizer(settings), comm=comm, l2=l2_strength(settings), **options)
+
+
+def make_optimizer(settings: Settings) -> Optimizer:
+    if settings.optimizer in ("sgd", "nesterov"):
+        return SGD(settings.momentum, nesterov=settings.optimizer == "nesterov")
+    betas = {"beta1": settings.beta1, "beta2": settings.beta2}
+    if settings.optimizer == "adamw":
+        return AdamW(settings.weight_decay, **betas)
+    return Adam(bias_correction=settings.optimizer == "adam", **betas)
+
+
+def own_rules(optimizer: Optimizer | None, schedule: object) -> dict[str, Any]:
+    """What config.json should say where a program's own objects take the place of what the settings name."""
+    own: dict[str, str] = {}
+    if optimizer is not None:
+        own["optimizer"] = type(optimizer).__name__.lower()
+    if schedule is not None:
+        own["schedule"] = getattr(schedule, "__name__", type(schedule).__name__)
+    return own | {"own": list(own)} if own else {}
+
+
+def l2_strength(settings: Settings) -> float:
+    """AdamW decays the weights itself. For the others, weight decay is an L2 term in the loss."""
+    return 0.0 if settings.optimizer == "adamw" else settings.weight_decay
+
+
+def learning_rate(settings: Settings, updates: int, total: int) -> float:
+    """After so many successful updates: a skipped step does not move the schedule.
+
+    The rate climbs for `warmup_steps`, and the schedule then has the rest of the `total`, to fall to `min_lr`.
+    """
+    warmup, floor = settings.warmup_steps, settings.min_lr
+    if updates < warmup:
+        return settings.lr * (updates + 1) / (warmup + 1)
+    if settings.schedule == "constant":
+        return settings.lr
+    t, height = updates - warmup, settings.lr - floor
+    if settings.schedule == "step":
+        return floor + schedules.step_decay(t, height, settings.lr_decay_every)
+    return floor + ENDING_SCHEDULES[settings.schedule](t, height, max(total - warmup, 1))
+
+
+def workload(
+    settings: Settings, parameters: float, ranks: int, optimizer: Optimizer | None = None
+) -> Workload:
+    arrays = len((optimizer or make_optimizer(settings)).state_names) + bool(settings.ema)
+    replicas = settings.replicas_on(ranks)
+    rounds = -(-settings.batch_size // (settings.micro_batch_on(ranks) * replicas))
+    return Workload(parameters, replicas, settings.precision, arrays, rounds, settings.exact)

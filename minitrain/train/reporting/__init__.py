@@ -1,0 +1,1 @@
+"""What a run shows and records: the display, the final table, TensorBoard and the measurements."""

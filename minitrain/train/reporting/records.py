@@ -1,0 +1,70 @@
+"""What config.json and summary.json say of a run. docs/run-folder.md explains each entry."""
+
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from minitrain import __version__
+from minitrain.comm.supervision.mpi_library import library_name
+from minitrain.train import from_settings
+from minitrain.train.callbacks import Record, Training
+from minitrain.train.reporting.measurements import Measurements
+from minitrain.train.reporting.torch_layouts import layouts_record
+
+
+def config_of(trainer: Training) -> dict[str, Any]:
+    return asdict(trainer.settings) | {
+        **trainer.about,
+        **layouts_record(trainer),
+        "optimizer_details": trainer.engine.optimizer.describe(),
+        "metrics": {name: "lower" if m.lower_is_better else "higher" for name, m in trainer.metrics.items()},
+        "ranks": trainer.comm.size,
+        "parameters": _parameters(trainer),
+        "units": len(trainer.engine.units),
+        "mesh": _mesh(trainer),
+        "placement": trainer.engine.placement,
+        "data_fingerprint": trainer.fingerprint(),
+        "versions": {
+            "minitrain": __version__,
+            "python": platform.python_version(),
+            "numpy": np.__version__,
+            "mpi": library_name(),
+        },
+    }
+
+
+def summary_of(trainer: Training, evaluations: list[Record], measurements: Measurements) -> dict[str, Any]:
+    """Collective."""
+    settings, engine = trainer.settings, trainer.engine
+    summary = {
+        "stage": settings.stage,
+        "ranks": trainer.comm.size,
+        "mesh": _mesh(trainer),
+        "steps": engine.position.step,
+        "skipped_steps": engine.position.step - engine.position.updates,
+        "parameters": _parameters(trainer),
+        "train_examples": trainer.train_examples.count,
+        "test_examples": trainer.test_examples.count,
+        "test_loss": evaluations[-1]["loss"],
+    }
+    for name, metric in trainer.metrics.items():
+        summary[f"test_{name}"] = evaluations[-1].get(name)
+        summary[f"best_test_{name}"] = metric.best(record.get(name) for record in evaluations)
+    held = max(stage["parameters"] for stage in engine.placement["stages"])  # Tied copies too.
+    summary |= {
+        "samples_per_second": measurements.samples_per_second,
+        "weights_sha256": engine.weights_sha256(),
+        "workload": asdict(from_settings.workload(settings, held, trainer.comm.size, engine.optimizer)),
+    }
+    by_rank = engine.bookkeeping.all_gather_objects(measurements.of_this_rank())
+    return summary | {name: [rank[name] for rank in by_rank] for name in by_rank[0]}
+
+
+def _parameters(trainer: Training) -> int:
+    return sum(parameter.size for parameter in trainer.model.named_parameters().values())
+
+
+def _mesh(trainer: Training) -> dict[str, int]:
+    return {name: group.size for name, group in trainer.engine.mesh.groups.items()}
