@@ -15,12 +15,12 @@ from minitrain.cli.ranks import run_on_ranks
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_each_rank, on_first_rank
 from minitrain.errors import UsageError
+from minitrain.files import write_text
 from minitrain.nn.arrays import Array
 from minitrain.nn.losses import log_softmax
 from minitrain.recipes.assembly import recipe_config, trained_model
 from minitrain.recipes.images import load_data
 from minitrain.runs.divergence import warn_if_unsound
-from minitrain.runs.files import write_text
 from minitrain.spreadsheet import as_text
 from minitrain.train.settings import Settings
 

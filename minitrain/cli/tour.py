@@ -12,11 +12,11 @@ from minitrain.cli.outputs import claim_folder
 from minitrain.cli.quantities import whole_numbers
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.errors import RunError, UsageError
+from minitrain.files import write_text
 from minitrain.machine import available_memory
 from minitrain.report.page import figure, render
 from minitrain.report.recorded_run import RecordedRun, read_run
 from minitrain.report.tours import TOURS, Stop, Tour
-from minitrain.runs.files import write_text
 from minitrain.runs.folder_writer import named_folder, new_folder
 
 _REPORT, _PICTURE = "report.html", "tour.png"

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from minitrain.errors import UsageError
+from minitrain.files import replacing, to_json
 from minitrain.nn.arrays import Array
-from minitrain.runs.files import PARTIAL, replace_durably, to_json
 
 FORMAT_VERSION = 1
 
@@ -45,20 +45,15 @@ class _ForgivingFile(io.FileIO):
 
 
 class _Writer:
-    """Writes beside the checkpoint, and replaces it only in `commit`, once everything is on disk."""
-
     def __init__(self, path: Path, size: int) -> None:
         """`size` is the tensors' bytes. A disk that cannot take them is not filled up to find that out."""
         import h5py
 
-        self._path = path
-        self._partial = path.with_name(path.name + PARTIAL)
-        self._partial.unlink(missing_ok=True)
         disk = shutil.disk_usage(path.parent)
         if disk.total and disk.total - disk.used < size:
             raise OSError(errno.ENOSPC, f"No space left on device for {size:,} bytes")
         self._checksums: dict[str, int] = {}
-        self._stream = _ForgivingFile(self._partial, "w+")
+        self._stream = _ForgivingFile(path, "w+")
         self._file = h5py.File(self._stream, "w", libver=("v110", "v110"))  # These checksum their metadata.
 
     def write(self, name: str, tensor: Array) -> None:
@@ -76,27 +71,26 @@ class _Writer:
         self._stream.close()
         if self._stream.error:
             raise self._stream.error
-        replace_durably(self._partial, self._path)
 
     def abandon(self) -> None:
         for closable in (self._file, self._stream):
             with suppress(Exception):  # The first failure is the one to report.
                 closable.close()
-        self._partial.unlink(missing_ok=True)
 
 
 def write_checkpoint(
     path: Path, tensors: Iterable[tuple[str, Array]], size: int, state: dict[str, Any]
 ) -> None:
     """`tensors` are taken one at a time, and have `size` bytes in all. A failure leaves `path` as it was."""
-    writer = _Writer(path, size)
-    try:
-        for name, tensor in tensors:
-            writer.write(name, tensor)
-        writer.commit(state)
-    except BaseException:
-        writer.abandon()
-        raise
+    with replacing(path) as partial:
+        writer = _Writer(partial, size)
+        try:
+            for name, tensor in tensors:
+                writer.write(name, tensor)
+            writer.commit(state)
+        except BaseException:
+            writer.abandon()
+            raise
 
 
 class CheckpointReader:

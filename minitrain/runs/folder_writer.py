@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from minitrain.errors import RunError, UsageError
-from minitrain.runs.files import PARTIAL, to_json, write_text
+from minitrain.files import PARTIAL, to_json, write_text
 from minitrain.runs.folder import (
     CHECKPOINT,
     CONFIG,

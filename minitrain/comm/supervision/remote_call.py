@@ -23,6 +23,7 @@ from minitrain.comm.communicator import Communicator
 from minitrain.comm.supervision.errors import flush_output
 from minitrain.comm.supervision.mpi_init import launched_rank
 from minitrain.errors import RunError, UsageError
+from minitrain.files import write_bytes
 
 # The ranks run this rather than the caller's script, which therefore needs no `__main__` guard.
 _PROGRAM = """\
@@ -101,7 +102,7 @@ class Mailbox:
                 f"the function's result cannot be sent back ({error}). Return plain values, such as "
                 "engine.weights(), rather than a Communicator, an Engine or a Trainer"
             ) from None
-        self._write(f"{rank}.result", content.getbuffer())
+        write_bytes(self._folder / f"{rank}.result", content.getbuffer())
 
     def has_result(self, rank: int) -> bool:
         return (self._folder / f"{rank}.result").exists()
@@ -120,17 +121,12 @@ class Mailbox:
         below_serve = error.__traceback__ and error.__traceback__.tb_next
         text = "".join(traceback.format_exception(type(error), error, below_serve)).rstrip()
         kind = UsageError if isinstance(error, UsageError) else RunError
-        self._write(f"{rank}.failure", pickle.dumps(kind(f"rank {rank} failed:\n{text}")))
+        write_bytes(self._folder / f"{rank}.failure", pickle.dumps(kind(f"rank {rank} failed:\n{text}")))
 
     def failure(self) -> Exception | None:
         """That of the lowest rank that has failed so far."""
         first = min(self._folder.glob("*.failure"), key=lambda path: int(path.stem), default=None)
         return pickle.loads(first.read_bytes()) if first else None
-
-    def _write(self, name: str, content: bytes | memoryview) -> None:
-        partial = self._folder / f"{name}.partial"
-        partial.write_bytes(content)
-        partial.rename(self._folder / name)
 
 
 def serve(folder: str, caller: int) -> None:

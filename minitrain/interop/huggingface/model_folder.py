@@ -8,6 +8,7 @@ from typing import Any
 from safetensors.numpy import save
 
 from minitrain.errors import UsageError
+from minitrain.files import to_json, write_bytes, write_text
 from minitrain.interop.huggingface.gpt2 import (
     COMPUTATION,
     SHAPE,
@@ -17,7 +18,6 @@ from minitrain.interop.huggingface.gpt2 import (
     is_gpt2_source,
 )
 from minitrain.nn.arrays import Array
-from minitrain.runs.files import to_json, write_bytes, write_text
 from minitrain.runs.folder import CONFIG, read_json
 
 _TOKENIZER_CONFIG, _END_OF_TEXT = "tokenizer_config.json", "<|endoftext|>"

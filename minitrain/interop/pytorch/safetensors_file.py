@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from minitrain.errors import UsageError
+from minitrain.files import write_bytes
 from minitrain.interop.pytorch.layouts import Layout, Layouts
 from minitrain.nn.arrays import Array
-from minitrain.runs.files import write_bytes
 from minitrain.runs.stored_weights import StoredWeights
 
 SUFFIX = ".safetensors"

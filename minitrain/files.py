@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,27 @@ import numpy as np
 PARTIAL = ".partial"
 
 
-def replace_durably(finished: Path, target: Path) -> None:
-    """The contents reach the disk before the rename, and the rename before this returns."""
-    _sync(finished)
-    os.replace(finished, target)
-    with suppress(OSError):  # Not every file system can sync a folder, and the file is whole either way.
-        _sync(target.parent)
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path beside `path` to write to. It takes `path`'s place only if the block ends without an error.
 
-
-def write_bytes(path: Path, content: bytes) -> None:
+    The contents reach the disk before the rename, and the rename before the block is left.
+    """
     partial = path.with_name(path.name + PARTIAL)
+    partial.unlink(missing_ok=True)  # A kill may have left one.
     try:
-        partial.write_bytes(content)
-        replace_durably(partial, path)
+        yield partial
+        _sync(partial)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Not every file system can sync a folder, and the file is whole either way.
+        _sync(path.parent)
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
