@@ -6,14 +6,14 @@ import math
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from minitrain.comm import messages
+from minitrain.comm import messages, unequal
 from minitrain.comm.buffers import check_divisible, describe, flat_input, flat_output
 from minitrain.comm.link import Link
 from minitrain.comm.supervision.mpi_library import start_mpi
@@ -119,6 +119,23 @@ class Communicator:
         self._run("all_to_all", describe(x), self._algorithms.all_to_all, flat_input(x), out.reshape(-1))
         return out
 
+    def all_to_all_unequal(self, pieces: Sequence[Array]) -> list[Array]:
+        """Send pieces[r] to rank r, and return the piece from each rank. Their first axes may differ, or be 0."""
+        pieces = [flat_input(piece).reshape(piece.shape) for piece in pieces]
+        rows = {f"rows of {piece.shape[1:]} × {piece.dtype}" for piece in pieces}
+        if len(pieces) != self.size or len(rows) != 1 or not pieces[0].ndim:
+            raise ValueError(f"give {self.size} pieces, one per rank, that differ only in their first axis")
+        return self._run("all_to_all", rows.pop(), unequal.all_to_all, self.guard, pieces)
+
+    def shift(self, x: Array) -> Array:
+        """One hop round the ring of ranks: send x to the next rank, and return the previous rank's x."""
+        if self.size == 1:
+            return x
+        out = self.meter.track("transient", np.empty(x.shape, x.dtype))
+        right, left = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        self._run("shift", describe(x), Link.send_receive, flat_input(x), right, out, left)
+        return out
+
     def broadcast(self, x: Array, root: int = 0) -> Array:
         """Overwrite x with the root's x, and return it."""
         self._check_rank(root)
@@ -176,6 +193,10 @@ class Communicator:
         part.rank, part.size = 0, 1
         part._link = Link(self._self_comm, self.meter, self.guard.wait)
         return part
+
+    def add_in_trees_of(self, ranks: int) -> None:
+        """From now on, ordered sums first add each run of so many consecutive ranks as a binary tree."""
+        self._link.tree_ranks = ranks
 
     def all_gather_objects(self, value: T) -> list[T]:
         """Every rank's small Python object, in rank order."""

@@ -34,6 +34,7 @@ class Link:
         self.size: int = mpi_comm.size
         self.wait = wait
         self.bytes_sent = 0
+        self.tree_ranks = 1  # See Communicator.add_in_trees_of.
         self._meter = meter
 
     def exchange(self, sends: Sequence[tuple[Array, int]], receives: Sequence[tuple[Array, int]]) -> None:

@@ -1,4 +1,4 @@
-"""A mesh: the ranks as a grid of pipeline stages × data-parallel replicas × tensor-parallel ranks."""
+"""A mesh: the ranks as a grid of pipeline stages × replicas × context-parallel ranks × tensor-parallel ranks."""
 
 from weakref import WeakKeyDictionary
 
@@ -6,39 +6,62 @@ from minitrain.comm.communicator import Communicator
 from minitrain.errors import UsageError
 
 # MPI has room for only so many groups, so meshes of one shape share theirs.
-_GROUPS: WeakKeyDictionary[Communicator, dict[tuple[int, int], list[Communicator]]] = WeakKeyDictionary()
+_GROUPS: WeakKeyDictionary[Communicator, dict[tuple[int, ...], dict[str, Communicator]]] = WeakKeyDictionary()
 
 
 class Mesh:
-    """rank = (stage·DP + replica)·T + t. Each group is the line through this rank along one axis.
+    """rank = ((pipeline stage·DP + replica)·C + c)·T + t. An axis's group is the line through this rank along it.
 
-    `tensor`    T ranks that split each layer. They talk the most, so they are neighbours.
-    `data`      DP ranks that hold the same part of the model and see other examples. ZeRO shards over these.
-    `pipeline`  P ranks that hold consecutive layers.
+    `tensor`           T ranks that split each layer. They talk the most, so they are neighbours.
+    `context`          C ranks that split each window of tokens.
+    `data`             DP ranks that hold the same part of the model and see other examples.
+    `pipeline`         P ranks that hold consecutive layers.
+    `sharding`         The DP·C ranks that hold the same weights. ZeRO shards over these.
+    `experts`          X consecutive ranks of `data`, which share out the experts.
+    `expert_replicas`  The DP·C/X ranks that hold the same experts.
 
     All share `world`'s meter, and each has its own guard and `traffic`.
     """
 
-    def __init__(self, world: Communicator, tp_size: int = 1, pp_size: int = 1) -> None:
-        if min(tp_size, pp_size) < 1 or world.size % (tp_size * pp_size):
-            raise UsageError(f"{world.size} rank(s) do not divide into groups of {tp_size} × {pp_size}")
+    tensor: Communicator
+    context: Communicator
+    data: Communicator
+    pipeline: Communicator
+    sharding: Communicator
+    experts: Communicator
+    expert_replicas: Communicator
+
+    def __init__(
+        self, world: Communicator, tp_size: int = 1, pp_size: int = 1, cp_size: int = 1, ep_size: int = 1
+    ) -> None:
+        shape = tp_size, pp_size, cp_size, ep_size
+        if min(shape) < 1 or world.size % (tp_size * pp_size * cp_size * ep_size):
+            sizes = " × ".join(str(size) for axis, size in enumerate(shape) if axis < 2 or size != 1)
+            raise UsageError(f"{world.size} rank(s) do not divide into groups of {sizes}")
         self.world = world
-        if tp_size == pp_size == 1:
-            self.tensor, self.data, self.pipeline = world.alone(), world, world.alone()
-            return
-        known = _GROUPS.setdefault(world, {})
-        if (tp_size, pp_size) not in known:
-            known[tp_size, pp_size] = make_groups(world, tp_size, pp_size)
-        self.tensor, self.data, self.pipeline = known[tp_size, pp_size]
+        known = {} if max(shape) == 1 else _GROUPS.setdefault(world, {})
+        if shape not in known:
+            known[shape] = _all_groups(world, *shape)
+        vars(self).update(known[shape])
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The length of each axis. "context" and "experts" are left out where they are 1."""
+        axes = "data", "pipeline", "tensor", "context", "experts"
+        return {name: group.size for name, group in self.groups.items() if name in axes}
 
     @property
     def groups(self) -> dict[str, Communicator]:
-        return {"data": self.data, "pipeline": self.pipeline, "tensor": self.tensor}
+        """The groups that carry the model's traffic, each once."""
+        names = ["data", "pipeline", "tensor"]
+        names += ["context", "sharding"] if self.context.size > 1 else []
+        names += ["experts", "expert_replicas"] if self.experts.size > 1 else []
+        return {name: getattr(self, name) for name in names}
 
     @property
     def reports(self) -> bool:
         """True on one rank of each replica that has the outputs, so that sums over the world count them once."""
-        return self.pipeline.rank == self.pipeline.size - 1 and self.tensor.rank == 0
+        return self.pipeline.rank == self.pipeline.size - 1 and self.tensor.rank == self.context.rank == 0
 
     def with_own_counters(self) -> "Mesh":
         """The same groups with separate `traffic`, to keep bookkeeping out of the model's figures."""
@@ -52,6 +75,31 @@ def make_groups(world: Communicator, tp_size: int, pp_size: int) -> list[Communi
     replicas = world.size // (tp_size * pp_size)
     strides_and_sizes = (1, tp_size), (tp_size, replicas), (tp_size * replicas, pp_size)
     return [_line(world, *axis) for axis in strides_and_sizes]
+
+
+def _all_groups(
+    world: Communicator, tp_size: int, pp_size: int, cp_size: int, ep_size: int
+) -> dict[str, Communicator]:
+    """Context and expert parallelism add no ranks to the three plain axes: they subdivide the middle one."""
+    if tp_size == pp_size == cp_size == ep_size == 1:
+        tensor, sharding, pipeline = world.alone(), world, world.alone()
+    else:
+        tensor, sharding, pipeline = make_groups(world, tp_size, pp_size)
+    context = _line(sharding, 1, cp_size)
+    data = _line(sharding, cp_size, sharding.size // cp_size) if cp_size > 1 else sharding
+    experts = _line(data, 1, ep_size)
+    expert_replicas = sharding.split(experts.rank) if ep_size > 1 else sharding
+    for group in (sharding, expert_replicas):
+        group.add_in_trees_of(cp_size)  # A replica's context ranks hold the terms of one micro-batch.
+    return {
+        "tensor": tensor,
+        "context": context,
+        "data": data,
+        "pipeline": pipeline,
+        "sharding": sharding,
+        "experts": experts,
+        "expert_replicas": expert_replicas,
+    }
 
 
 def _line(world: Communicator, stride: int, size: int) -> Communicator:

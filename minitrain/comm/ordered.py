@@ -23,6 +23,8 @@ def reduce_scatter(link: Link, x: Array, shard: Array, combine: np.ufunc, accumu
         receives=[(piece, rank) for rank, piece in incoming.items()],
     )
     terms = [incoming.get(rank, outgoing[rank]) for rank in range(link.size)]
+    if (run := link.tree_ranks) > 1:
+        terms = [_tree(terms[first : first + run], combine) for first in range(0, link.size, run)]
     total = shard if accumulate else terms.pop(0)
     for term in terms[:-1]:
         # Partial sums stay out of a shard that may be one of the terms still to come.
@@ -58,3 +60,9 @@ def broadcast(link: Link, x: Array, root: int) -> None:
         link.exchange([(x, rank) for rank in link.others()], [])
     else:
         link.receive(x, root)
+
+
+def _tree(terms: list[Array], combine: np.ufunc) -> Array:
+    """The first half's sum plus the second half's: the order in which context parallelism adds its blocks."""
+    middle = len(terms) // 2
+    return combine(_tree(terms[:middle], combine), _tree(terms[middle:], combine)) if middle else terms[0]
