@@ -28,7 +28,14 @@ def uniform_per_example(indices: NDArray[np.int64], count: int, *key: int | str)
 
     So an example gets the same crop and the same dropout mask in any micro-batch on any rank.
     """
+    return uniform_at(indices, np.arange(count), *key)
+
+
+def uniform_at(
+    indices: NDArray[np.int64], entries: NDArray[np.int64], *key: int | str
+) -> NDArray[np.float64]:
+    """Just these `entries` of each row of `uniform_per_example`, with the shape (len(indices), *entries.shape)."""
     stride = np.uint64(0x9E3779B97F4A7C15)
     rows = _mix(np.uint64(_digest(key)) + indices.astype(np.uint64) * stride)
-    bits = _mix(rows[:, None] + np.arange(1, count + 1, dtype=np.uint64) * stride)
+    bits = _mix(np.add.outer(rows, (entries + 1).astype(np.uint64) * stride))
     return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53

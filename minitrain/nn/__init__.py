@@ -9,7 +9,8 @@ from minitrain.nn.containers import Recompute, Sequential
 from minitrain.nn.convolution import Conv2d
 from minitrain.nn.dropout import Dropout
 from minitrain.nn.embedding import Embedding, PositionEmbedding, Unembedding
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.kv_cache import KVCache
+from minitrain.nn.layer import Context, Layer, SplitRule
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.losses import LogSoftmax, cross_entropy, nll, token_cross_entropy
 from minitrain.nn.normalization import BatchNorm, LayerNorm
@@ -29,6 +30,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "KVCache",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -41,6 +43,7 @@ __all__ = [
     "Residual",
     "Sequential",
     "Shortcut",
+    "SplitRule",
     "Unembedding",
     "check_gradients",
     "check_loss",

@@ -8,6 +8,8 @@ from minitrain.nn.layer import Context, Layer
 
 
 class ReLU(Layer):
+    is_elementwise = True
+
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y = max(x, 0)."""
         y = x.clip(0, math.inf)  # Twice as fast as np.maximum with a scalar.
@@ -22,6 +24,8 @@ class ReLU(Layer):
 
 class GELU(Layer):
     """The tanh form (Hendrycks and Gimpel, 2016), since NumPy has no erf."""
+
+    is_elementwise = True
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y = ½x(1 + t), with t = tanh(a(x + bx³)), a = √(2/π) and b = 0.044715.

@@ -6,7 +6,7 @@ from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.tokens import require_heads
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Context, Layer, SplitRule
 from minitrain.randomness import uniform_per_example
 
 
@@ -68,6 +68,12 @@ class CausalAttention(Layer):
         dq = ds @ k * scale
         dk = ds.swapaxes(2, 3) @ q * scale
         return merge_heads(np.concatenate([dq, dk, dv], axis=1))
+
+    def split_rule(self) -> SplitRule:
+        return SplitRule(groups=self.heads, parts=3)
+
+    def keep_groups(self, first: int, count: int) -> None:
+        self.first_head, self.heads = first, count
 
     def keep(self, examples: int, length: int, context: Context) -> Array | None:
         """The dropout mask (N, H, L, L), keyed by example and head, or None if nothing is dropped."""

@@ -28,10 +28,8 @@ class Embedding(Layer):
         `dW[x] += dy` would count a repeated token once; `np.add.at` adds them all. Tokens have no gradient,
         so dx is zero.
         """
-        tokens, features = cache, self.weight.shape[1]
-        # Indexing single entries, not rows, puts `add.at` on its fast path.
-        entries = tokens.reshape(-1, 1) * features + np.arange(features)
-        np.add.at(self.weight.grad.reshape(-1), entries.reshape(-1), dy.reshape(-1))
+        tokens = cache
+        add_to_rows(self.weight.grad, tokens, dy)
         return unused_gradient(tokens)
 
 
@@ -42,17 +40,25 @@ class PositionEmbedding(Layer):
         self.weight = Parameter((context, features), weight_init or init.normal(1), torch_axes=(0, 1))
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
-        """y[n,l] = x[n,l] + W[l], with x and y (N, L, features) and L at most `context`."""
-        require_positions(x, self.weight.shape)
-        return x + self.weight.data[: x.shape[1]], None
+        """y[n,l] = x[n,l] + W[l], with x and y (N, L, features) and L at most `context`.
+
+        If the context has `positions`, token [n,l] gets row positions[n,l] instead. They are the cache.
+        """
+        positions = context.positions
+        require_positions(x, self.weight.shape, positions)
+        return x + self.weight.data[slice(x.shape[1]) if positions is None else positions], positions
 
     def backward(self, dy: Array, cache: Cache) -> Array:
-        """Every example used the same first L rows:
+        """Each row gets the dy of the tokens that used it. Without `positions`, those are one per example:
 
         dW[l] = Σₙ dy[n,l]     (L, features)
         dx    = dy             (N, L, features)
         """
-        self.weight.grad[: dy.shape[1]] += dy.sum(axis=0)
+        positions = cache
+        if positions is None:
+            self.weight.grad[: dy.shape[1]] += dy.sum(axis=0)
+        else:
+            add_to_rows(self.weight.grad, np.broadcast_to(positions, dy.shape[:2]), dy)
         return dy
 
 
@@ -78,3 +84,9 @@ class Unembedding(Layer):
         self.weight.grad += dy_rows.T @ x_rows
         dx: Array = dy_rows @ self.weight.data
         return dx.reshape(x.shape)
+
+
+def add_to_rows(table: Array, rows: Array, values: Array) -> None:
+    """np.add.at(table, rows, values). Indexing single entries, not rows, puts it on its fast path."""
+    entries = rows.reshape(-1, 1) * table.shape[1] + np.arange(table.shape[1])
+    np.add.at(table.reshape(-1), entries.reshape(-1), values.reshape(-1))

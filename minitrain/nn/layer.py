@@ -1,7 +1,7 @@
 """What every layer is: a forward pass, a backward pass, and parameters found by name."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -10,32 +10,92 @@ from numpy.typing import DTypeLike
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.unnamed_parameters import refuse_hidden_parameters
 from minitrain.nn.hyperparameters import call, public_settings
+from minitrain.nn.kv_cache import KVCache
 from minitrain.nn.parameter import Parameter, RunningAverage
 
 Member = TypeVar("Member", "Layer", Parameter, RunningAverage)
 
 
+@dataclass
+class LossTerm:
+    """A number that a layer adds to the loss. `gradient` is ∂L/∂value, which an Engine sets before backward."""
+
+    name: str
+    value: float
+    gradient: float = 1.0
+
+
 @dataclass(frozen=True)
 class Context:
-    """What a forward pass may depend on besides its input: the mode, and the keys of its randomness."""
+    """What a forward pass may depend on besides its input: the mode, the keys of its randomness, and side data."""
 
     training: bool = True
     seed: int = 0
     step: int = 0
     indices: Array | None = None  # Each example's position in the data set; by default 0, 1, 2, …
-    draws: dict[str, int] | None = None  # How often each layer, by name, has drawn in this pass.
+    draws: dict[str, int] | None = None  # How often each name has been used in this pass.
+    documents: Array | None = None  # (N, L): the id of each token's document, which is all that it may read.
+    # If x is only a part of its window: (L,), the place of each of its tokens there, and the window's length.
+    places: Array | None = None
+    window: int | None = None
+    # (N, L) or (1, L): each token's place in its document. None stands for 0, 1, 2, …
+    positions: Array | None = None
+    kv_cache: KVCache | None = None  # When sampling: what attention keeps of the tokens before `places`.
+    loss_terms: dict[tuple[str, int], LossTerm] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.positions is None:
+            object.__setattr__(self, "positions", _positions(self.documents, self.places))
+
+    def use(self, name: str) -> tuple[str, int]:
+        """The name, and how often it was used earlier in this pass: a layer that runs twice gets two keys."""
+        if self.draws is None:
+            return name, 0
+        earlier = self.draws.get(name, 0)
+        self.draws[name] = earlier + 1
+        return name, earlier
 
     def draw(self, name: str) -> tuple[int | str, ...]:
         """A key for random numbers that is new for each seed, step, layer name and use in this pass."""
-        earlier = 0
-        if self.draws is not None:
-            earlier = self.draws.get(name, 0)
-            self.draws[name] = earlier + 1
+        _, earlier = self.use(name)
         return (self.seed, self.step, name, earlier) if earlier else (self.seed, self.step, name)
+
+    def add_loss(self, name: str, value: float) -> LossTerm:
+        """Add `value`, a mean over this micro-batch, to the loss. A pass that is recomputed adds nothing more.
+
+        Keep the term in the cache. In backward, add `term.gradient` · ∂value/∂v to the gradient of each v.
+        """
+        term = self.loss_terms.setdefault(self.use(f"loss term {name}"), LossTerm(name, 0.0))
+        term.value = float(value)
+        return term
 
     def snapshot(self) -> "Context":
         """A copy that will draw what this one is about to."""
         return replace(self, draws=dict(self.draws or {}))
+
+
+def _positions(documents: Array | None, places: Array | None) -> Array | None:
+    """They count from 0 again wherever the document changes."""
+    if documents is None:
+        return None if places is None else places[None]
+    if places is not None:
+        raise ValueError("a part of a window needs `positions`, since its documents may have begun before it")
+    places = np.arange(documents.shape[1])
+    is_start = documents != np.roll(documents, 1, axis=1)
+    positions: Array = places - np.maximum.accumulate(places * is_start, axis=1)
+    return positions
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """How tensor-parallel ranks may share the features of a layer that has no weights.
+
+    Its input is `parts` equal parts side by side, such as [Q | K | V]. Each part is `groups` groups of columns,
+    and group g of the output needs only group g of each part. With None, each column is a group.
+    """
+
+    groups: int | None = None
+    parts: int = 1
 
 
 class Layer:
@@ -46,6 +106,8 @@ class Layer:
     needs_input_gradient = True
     # Set on a layer that should be a unit by itself: never opened up, and never grouped with its neighbours.
     is_unit = False
+    # Set on a layer without weights whose every output depends on the input in the same place alone.
+    is_elementwise = False
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """Return the output, and the cache that `backward` will need. Changes no state."""
@@ -54,6 +116,13 @@ class Layer:
     def backward(self, dy: Array, cache: Cache) -> Array:
         """Given dy = ∂L/∂y, add ∂L/∂p to each parameter's `grad` and return dx = ∂L/∂x. Leaves dy as it is."""
         raise NotImplementedError(f"{type(self).__name__} has no backward")
+
+    def split_rule(self) -> SplitRule | None:
+        """Whether and how it can run on a share of its features, between two tensor-parallel Linear layers."""
+        return SplitRule() if self.is_elementwise else None
+
+    def keep_groups(self, first: int, count: int) -> None:
+        """From now on the input has only `count` of the rule's `groups`, from number `first` on."""
 
     def named_parameters(self) -> dict[str, Parameter]:
         """By dotted path. A tied parameter appears once, under its first name."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.labels import class_labels
-from minitrain.nn.checks.tokens import token_targets
+from minitrain.nn.checks.tokens import IGNORED, token_targets
 from minitrain.nn.layer import Context, Layer
 
 Loss = Callable[[Array, Array], tuple[Array, Array]]
@@ -38,23 +38,28 @@ def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
 
 
 def token_cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Cross-entropy of logits (N, L, V) and targets (N, L), in nats a token. An example is one window.
+    """Cross-entropy of logits (N, L, V) and targets (N, L), in nats per token. An example is one window.
 
     losses[n] = −1/L · Σₗ log softmax(logits[n,l])[targets[n,l]]     (N,)
     dlogits   = (softmax(logits) − onehot(targets)) / L              (N, L, V)
+
+    A target of −100 is left out of the sum, and has no gradient. L stays as it is: only the Engine knows how
+    many tokens count in the global batch, and it rescales the loss to their mean.
 
     Logits are a language model's largest array, so only one more of their size is made.
     """
     targets = token_targets(targets, logits)
     windows, length = targets.shape
-    chosen = np.arange(windows)[:, None], np.arange(length), targets
+    ignored = targets == IGNORED
+    chosen = np.arange(windows)[:, None], np.arange(length), np.where(ignored, 0, targets)
     dlogits = logits - logits.max(axis=-1, keepdims=True)
     target_logits = dlogits[chosen]
     np.exp(dlogits, out=dlogits)
     totals = dlogits.sum(axis=-1)
     dlogits /= totals[..., None] * length
     dlogits[chosen] -= 1 / length
-    return (np.log(totals) - target_logits).mean(axis=1), dlogits
+    dlogits[ignored] = 0
+    return np.where(ignored, 0, np.log(totals) - target_logits).mean(axis=1), dlogits
 
 
 def nll(log_probabilities: Array, labels: Array) -> tuple[Array, Array]:

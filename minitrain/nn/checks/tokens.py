@@ -7,6 +7,8 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.checks.labels import require_outputs
 from minitrain.nn.kernels.half import is_half, widen
 
+IGNORED = -100  # A target that does not count, as in PyTorch.
+
 
 def token_ids(tokens: Array, count: int) -> Array:
     """`tokens` as integers, if each is a whole number from 0 to `count` − 1."""
@@ -31,22 +33,24 @@ def require_unrounded(tokens: Array) -> None:
 
 
 def token_targets(targets: Array, logits: Array) -> Array:
-    """`targets` as integers (N, L), if each names one of the tokens of `logits` (N, L, V)."""
+    """`targets` as integers (N, L), if each is IGNORED or one of the tokens of `logits` (N, L, V)."""
     require_outputs(logits)
     if np.ndim(logits) != 3 or np.shape(targets) != logits.shape[:2]:
         raise UsageError(
             "this loss takes logits (windows, length, vocabulary) and targets (windows, length), "
             f"not {np.shape(logits)} and {np.shape(targets)}"
         )
-    return token_ids(targets, logits.shape[2])
+    ignored = np.asarray(targets) == IGNORED
+    return np.where(ignored, IGNORED, token_ids(np.where(ignored, False, targets), logits.shape[2]))
 
 
-def require_positions(x: Array, shape: tuple[int, ...]) -> None:
+def require_positions(x: Array, shape: tuple[int, ...], positions: Array | None = None) -> None:
     """That x is (N, L, C), for a table of `shape` (context, C)."""
     if x.ndim != 3 or x.shape[2] != shape[1]:
         raise UsageError(f"positions are added to inputs (windows, length, {shape[1]}), not {x.shape}")
-    if x.shape[1] > shape[0]:
-        raise UsageError(f"a window of {x.shape[1]} tokens is longer than the model's context of {shape[0]}")
+    length = x.shape[1] if positions is None else positions.max(initial=0) + 1
+    if length > shape[0]:
+        raise UsageError(f"a window of {length} tokens is longer than the model's context of {shape[0]}")
 
 
 def require_heads(x: Array, heads: int) -> None:
