@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.data.images.pixels import is_flat_image
-from minitrain.data.images.readers.text import number_in
+from minitrain.data.images.readers.cells import number_in
 from minitrain.errors import UsageError
 
 LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category", "classid", "classname"}

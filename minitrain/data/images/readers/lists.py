@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+from minitrain.data.images.readers.cells import number_in, rows_in
 from minitrain.data.images.readers.columns import LABEL_NAMES, ROW_NAMES, pattern_of
 from minitrain.data.images.readers.files import is_hidden
 from minitrain.data.images.readers.raw import ROLES, SPLITS, Raw, meaning, words
 from minitrain.data.images.readers.table import labels_in
-from minitrain.data.images.readers.text import number_in, rows_of
 from minitrain.errors import UsageError
 
 _MAX_COLUMNS = 64
@@ -46,7 +46,7 @@ def label(raw: Raw, paths: list[str], tables: list[Path]) -> None:
 
 def _label_cells(table: Path, paths: list[str]) -> dict[int, str]:
     """The line and the label of each picture in turn; nothing if the table is about something else."""
-    rows = {line: cells[:_MAX_COLUMNS] for line, cells in rows_of(table, least_columns=2)}
+    rows = {line: cells[:_MAX_COLUMNS] for line, cells in rows_in(table, least_columns=2)}
     names = [os.path.basename(path) for path in paths]
     index_of = {key: index for index, name in enumerate(names) for key in (Path(name).stem, name)}
     columns: dict[int, dict[int, list[int]]] = {}  # For each column, the lines that name each picture.

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitrain.data.images.readers.cells import number_in, rows_in
 from minitrain.data.images.readers.columns import LABEL_NAMES, columns_of, label_comes_first
 from minitrain.data.images.readers.files import NOT_PIXELS
 from minitrain.data.images.readers.pictures import is_picture
 from minitrain.data.images.readers.raw import Raw
-from minitrain.data.images.readers.text import number_in, rows_of
 from minitrain.errors import UsageError
 
 _MISSING = {"", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "?"}
@@ -23,7 +23,7 @@ _MIN_COLUMNS = 4  # A 2 × 2 image.
 
 
 def read_table(path: Path) -> Raw:
-    rows = rows_of(path, _MIN_COLUMNS)
+    rows = rows_in(path, _MIN_COLUMNS)
     head = list(itertools.islice(rows, 40))
     start, header = _start_of_data([cells for _, cells in head], path)
     width = len(header) if header else statistics.mode(len(cells) for _, cells in head[start:])
@@ -106,7 +106,7 @@ def _numbers(cells: list[str], columns: list[int], origin: str) -> NDArray[Any]:
 
 def read_label_column(path: Path) -> NDArray[Any]:
     """A file of labels alone, one a line, perhaps under a header."""
-    rows = list(rows_of(path, _MIN_COLUMNS))
+    rows = list(rows_in(path, _MIN_COLUMNS))
     if not rows or any(len(cells) != 1 for _, cells in rows):
         raise UsageError(f"{path}: a file of labels must have exactly one column")
     if rows[0][1][0].lower() in LABEL_NAMES:
