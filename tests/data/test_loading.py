@@ -107,9 +107,7 @@ def test_the_cache_is_bounded(tmp_path, monkeypatch):
 
 
 def test_processes_that_start_together_parse_once_and_import_little():
-    load_sample = (
-        "import sys; from minitrain.data import load; load(); print('h5py' in sys.modules)"
-    )
+    load_sample = "import sys; from minitrain.data import load; load(); print('h5py' in sys.modules)"
     command = [sys.executable, "-c", load_sample]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     assert sorted(process.communicate()[0].strip() for process in processes) == ["False", "False", "True"]
