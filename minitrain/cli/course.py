@@ -11,15 +11,15 @@ from pathlib import Path
 from minitrain.course.bundles import PLATFORMS, write_bundle
 from minitrain.course.catalogue import assignments, find_assignment
 from minitrain.course.checking import problems
-from minitrain.course.cutting import KEY
-from minitrain.course.gradebook import keep, recorded
+from minitrain.course.gradebook import write_report, write_rows, write_uploads
 from minitrain.course.harness.carrying import carry, describe
 from minitrain.course.harness.manifest import ANSWERS, Assignment, CourseError
 from minitrain.course.harness.score import Grade, Outcome, grade
-from minitrain.course.harness.submission import by_student
+from minitrain.course.output import write_folder
 from minitrain.course.starter import grader_files, starter_files
-from minitrain.course.writing import write_folder
-from minitrain.errors import RunError, UsageError
+from minitrain.course.starter_sources import KEY
+from minitrain.course.students import Student, by_student
+from minitrain.errors import RunError, UsageError, printable
 
 _GRADEBOOK = Path("gradebook.csv")
 
@@ -107,14 +107,15 @@ def _check(assignment: Assignment, args: argparse.Namespace) -> None:
 
 
 def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
-    submissions, tasks = by_student(args.submissions), assignment.select(args.task)
-    many = len(submissions) > 1
+    students, tasks = by_student(args.submissions), assignment.select(args.task)
+    many = len(students) > 1
     gradebook = args.csv or (_GRADEBOOK if many else None)
     results = args.results or (
         gradebook.with_name(f"{gradebook.stem}-results") if gradebook and many else None
     )
     _check_paths(args, many, results)
     names: set[str] = set()
+    graded: list[tuple[Student, Grade]] = []
 
     def show(outcome: Outcome) -> None:
         if not many:
@@ -123,25 +124,31 @@ def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="minitrain-starter-") as folder:
         write_folder(Path(folder), grader_files(assignment, starter_files(assignment)))
         starter = replace(assignment, folder=Path(folder))
-        grades: Iterable[tuple[Path, Grade]]
-        grades = ((path, grade(starter, path, tasks, args.seed, show, more)) for path, *more in submissions)
-        for path, result in recorded(grades, tasks, gradebook) if gradebook else grades:
+        grades: Iterable[tuple[Student, Grade]]
+        grades = ((s, grade(starter, s.paths[0], tasks, args.seed, show, s.paths[1:])) for s in students)
+        for student, result in write_rows(grades, tasks, gradebook) if gradebook else grades:
+            graded.append((student, result))
             if args.json:
                 result.write_results(args.json)
             if results:
-                keep(path, result, results, names)
+                write_report(student, result, results, names)
             elif result.answers:
                 print(f"\n{ANSWERS}:\n{result.answers_text}")
             if result.refused and not many:
                 raise UsageError(result.note)
-            print(
-                f"{path}: {result}  {result.note}".rstrip() if many else f"{result.note}\n{result}",
-                flush=True,
-            )
+            line = printable(f"{student.paths[0]}: {result}  {result.note}".rstrip())
+            print(line if many else f"{result.note}\n{result}", flush=True)
     if gradebook:
         print(f"Gradebook: {gradebook}")
     if results:
         print(f"Messages, results and answers: {results}")
+        for path in write_uploads(graded, assignment.id, results):
+            print(f"To import into {path.stem.title()}: {path}")
+    if versions := [result.other_version for _, result in graded if result.other_version]:
+        needed = " and ".join(sorted({*versions}))
+        raise UsageError(
+            f"{len(versions)} of the hand-ins have no score; install minitrain {needed} to grade those"
+        )
 
 
 def _check_paths(args: argparse.Namespace, many: bool, results: Path | None) -> None:
@@ -170,4 +177,5 @@ def _bundle(assignment: Assignment, args: argparse.Namespace) -> None:
         )
     if args.platform == "autolab":
         problems = ", ".join(f"{task.name} ({task.points})" for task in assignment.tasks)
+        print("The autograding image needs make, and Python 3.10 or later with venv.")
         print(f"On the site, name the hand-in file handin.zip and add these problems: {problems}")

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 
-from minitrain.course.harness.definitions import span
 from minitrain.errors import UsageError
 
 Sources = dict[str, str]  # Text by path, such as "minitrain/nn/linear.py".
@@ -138,6 +137,14 @@ def _tidy_imports(source: str, original: str, graded: bool) -> str:
             node.names = kept
             lines[node.lineno - 1 : _end(node)] = [ast.unparse(node)] if kept else []
     return _respaced(lines)
+
+
+def span(node: ast.stmt, lines: list[str]) -> tuple[int, int]:
+    """A statement's lines, with its decorators and the comments just above it."""
+    start = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) - 1
+    while start and lines[start - 1].lstrip().startswith("#"):
+        start -= 1
+    return start, _end(node)
 
 
 def _end(node: ast.stmt) -> int:

@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 
 from minitrain.course.harness.manifest import Assignment
+from minitrain.course.output import render, write_file, write_folder
 from minitrain.course.starter import Files, grader_files, starter_files
-from minitrain.course.writing import render, write_file, write_folder
 
 PLATFORMS = ("gradescope", "autolab", "github", "classroom")  # The last two are the same.
 

@@ -1,6 +1,5 @@
 """Find an assignment by its id, its number, its name or its folder."""
 
-import zipfile
 from pathlib import Path
 
 from minitrain.course.harness.manifest import MANIFEST, Assignment, read_assignment
@@ -27,14 +26,3 @@ def find_assignment(name: str) -> Assignment:
         return read_assignment(Path(name))
     ids = ", ".join(assignment.id for assignment in known)
     raise UsageError(f"there is no assignment {name!r}; give one of {ids}, or a folder with an {MANIFEST}")
-
-
-def released_files(assignment: Assignment) -> dict[tuple[str, str], str]:
-    """By (release, path), the graded files as that release's starter of this assignment had them."""
-    files = {}
-    for path in sorted(HOME.glob("released/*.zip")):
-        with zipfile.ZipFile(path) as archive:
-            for name in assignment.graded_files:
-                if (member := f"{assignment.id}/{name}") in archive.namelist():
-                    files[path.stem, name] = archive.read(member).decode()
-    return files

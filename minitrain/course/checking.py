@@ -14,14 +14,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minitrain.course.blanking import find_function, replace_body
-from minitrain.course.cutting import MISTAKES
 from minitrain.course.harness.failures import NOT_WRITTEN
 from minitrain.course.harness.hints import HINT
 from minitrain.course.harness.manifest import Assignment
 from minitrain.course.harness.processes import watch
 from minitrain.course.harness.score import Outcome, grade
+from minitrain.course.output import write_folder
 from minitrain.course.starter import Files, grader_files, starter_files
-from minitrain.course.writing import write_folder
+from minitrain.course.starter_sources import MISTAKES
 from minitrain.errors import UsageError
 
 _EXPERIMENT_SECONDS = 300

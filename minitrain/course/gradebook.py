@@ -1,4 +1,4 @@
-"""What grading leaves behind: a CSV row for each submission, and a folder with all that there is to say of it."""
+"""What grading leaves behind: a CSV row for each student, and a folder with all that there is to say of the work."""
 
 import csv
 import re
@@ -7,31 +7,51 @@ from pathlib import Path
 
 from minitrain.course.harness.manifest import ANSWERS, Task
 from minitrain.course.harness.score import Grade
+from minitrain.course.students import Student
+from minitrain.errors import printable
 from minitrain.spreadsheet import as_text
 
 
-def recorded(
-    grades: Iterable[tuple[Path, Grade]], tasks: Sequence[Task], path: Path
-) -> Iterator[tuple[Path, Grade]]:
+def write_rows(
+    grades: Iterable[tuple[Student, Grade]], tasks: Sequence[Task], path: Path
+) -> Iterator[tuple[Student, Grade]]:
     """Pass the grades on, writing each as it comes, so that an interrupted run keeps what it has done."""
-    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with path.open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
-        table.writerow(["submission", *(task.name for task in tasks), "total", "note"])
-        for submission, grade in grades:
-            scores = [outcome.score for outcome in grade.outcomes]
-            table.writerow([as_text(str(submission)), *scores, grade.score, as_text(grade.note)])
+        table.writerow(
+            ["submission", *(task.name for task in tasks), "total", "note", "student", "id", "late"]
+        )
+        for student, grade in grades:
+            scores: list[object] = [*(outcome.score for outcome in grade.outcomes), grade.score]
+            scores = [""] * (len(tasks) + 1) if grade.other_version else scores
+            late = {True: "yes", False: "no", None: ""}[student.is_late]
+            who = [cell(student.name), student.id, late]
+            table.writerow([cell(str(student.paths[0])), *scores, cell(grade.note), *who])
             file.flush()
-            yield submission, grade
+            yield student, grade
 
 
-def keep(submission: Path, grade: Grade, results: Path, used: set[str]) -> None:
-    """Write into a folder of `results` that is named after the submission, and unlike those in `used`."""
-    # Where every file is called handin.zip, the student's name is in the folder's.
-    path = submission.resolve()
-    name = path.name if path.is_dir() else path.stem
-    if name == "handin" and not path.is_dir():
-        name = f"{path.parent.name}-{name}"
-    stem = name = re.sub(r"[^\w-]+", "_", name)[:100]
+def write_uploads(grades: Sequence[tuple[Student, Grade]], title: str, results: Path) -> list[Path]:
+    """The totals in the columns that Canvas or Moodle imports. Work that was not graded is left out."""
+    canvas = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", cell(title)]]
+    moodle = [["Identifier", "Full name", "Grade", "Last modified (grade)"]]
+    for student, grade in grades:
+        if student.platform == "canvas" and not grade.refused:
+            canvas.append([cell(student.name), student.id, "", "", "", str(grade.score)])
+        elif student.platform == "moodle" and not grade.refused:
+            moodle.append([f"Participant {student.id}", cell(student.name), str(grade.score), "-"])
+    tables = {results / "canvas.csv": canvas, results / "moodle.csv": moodle}
+    for path, rows in tables.items():
+        path.unlink(missing_ok=True)  # An earlier grading's.
+        if rows[1:]:
+            with path.open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows(rows)
+    return [path for path, rows in tables.items() if rows[1:]]
+
+
+def write_report(student: Student, grade: Grade, results: Path, used: set[str]) -> None:
+    """Write into a folder of `results` that is named after the student, and unlike those in `used`."""
+    stem = name = re.sub(r"[^\w-]+", "_", "_".join(filter(None, [student.name, student.id])))[:100]
     copies = 1
     while name.lower() in used:
         copies += 1
@@ -39,10 +59,16 @@ def keep(submission: Path, grade: Grade, results: Path, used: set[str]) -> None:
     used.add(name.lower())
     folder = results / name
     folder.mkdir(exist_ok=True)
-    report = "\n".join([f"{submission}\n", *map(str, grade.outcomes), grade.note, f"{grade}\n"])
+    paths = [printable(str(path)) for path in student.paths]
+    report = "\n".join([*paths, "", *map(str, grade.outcomes), grade.note, f"{grade}\n"])
     (folder / "report.txt").write_text(report, encoding="utf-8", errors="backslashreplace")
     grade.write_results(folder / "results.json")
     if grade.answers:
         (folder / ANSWERS).write_bytes(grade.answers)
     else:
         (folder / ANSWERS).unlink(missing_ok=True)  # An earlier grading's.
+
+
+def cell(text: str) -> str:
+    """Users' text that neither a spreadsheet nor a terminal will obey."""
+    return as_text(printable(text))

@@ -5,13 +5,14 @@ import json
 import re
 from pathlib import Path, PurePosixPath
 
+from minitrain import __version__
 from minitrain.course import catalogue
-from minitrain.course.cutting import MISTAKES, PACKAGE, earlier_versions, package_for
 from minitrain.course.harness.carrying import EARLIER
-from minitrain.course.harness.hints import HINTS, sections
-from minitrain.course.harness.lifting import RELEASED
+from minitrain.course.harness.hints import ANSWER, HINTS, sections
 from minitrain.course.harness.manifest import ANSWERS, HIDDEN, MANIFEST, Assignment
-from minitrain.course.writing import render
+from minitrain.course.harness.versions import STAMP, VERSION
+from minitrain.course.output import render
+from minitrain.course.starter_sources import LECTURE, MISTAKES, PACKAGE, earlier_work, package_for
 from minitrain.errors import UsageError
 
 Files = dict[str, bytes]
@@ -51,16 +52,16 @@ def starter_files(assignment: Assignment, *, solved: bool = False, hidden: bool 
     files["harness/venv.sh"] = (catalogue.CLONE / "make/venv.sh").read_bytes()
     files |= _prose(assignment)
     files["requirements.txt"], files["LICENSE"] = _from_metadata()
-    files[EARLIER] = json.dumps(earlier_versions(assignment), indent=1).encode()
+    files[EARLIER] = json.dumps(earlier_work(assignment)).encode()
+    files[VERSION] = f"{__version__}\n".encode()
+    files |= {name: STAMP.format(__version__).encode() + files[name] for name in assignment.graded_files}
     return files
 
 
 def grader_files(assignment: Assignment, starter: Files, *, hidden: bool = True) -> Files:
     """The starter, with the hidden tests, and with the helpers that the reference imports from other files."""
     files = starter_files(assignment, solved=True, hidden=hidden)
-    files |= {name: starter[name] for name in assignment.graded_files}
-    released = catalogue.released_files(assignment).items()
-    return files | {f"{RELEASED}/{release}/{name}": text.encode() for (release, name), text in released}
+    return files | {name: starter[name] for name in assignment.graded_files}
 
 
 def questions(handout: str) -> list[str]:
@@ -71,7 +72,10 @@ def questions(handout: str) -> list[str]:
 
 def _prose(assignment: Assignment) -> Files:
     handout = (assignment.folder / "handout.md").read_text(encoding="utf-8-sig")
-    files = {"README.md": handout.encode() + render("starter-README.md", assignment=assignment)}
+    lecture = [path for path in assignment.folder.glob(f"{LECTURE}*.*") if path.suffix != ".py"]
+    files = {ANSWER if p.name == "answer.txt" else LECTURE + p.name: p.read_bytes() for p in lecture}
+    how_to = render("starter-README.md", assignment=assignment, reveals=ANSWER in files)
+    files["README.md"] = handout.encode() + how_to
     asked = {"questions": questions(handout), "challenge": "Challenge" in sections(handout)}
     files[ANSWERS] = render("starter-answers.md", assignment=assignment, **asked)
     if (assignment.folder / "hints.md").is_file():

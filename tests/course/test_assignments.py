@@ -94,7 +94,12 @@ def test_the_starter_keeps_the_contract_and_no_answer_of_its_own_or_later(assign
 
 @pytest.mark.slow
 def test_tuned_twins_are_not_in_the_starters(trial):
-    for number, file in [(2, "nn/windows"), (2, "nn/bands"), (4, "comm/ordered"), (7, "parallel/overlap")]:
+    for number, file in [
+        (2, "nn/kernels/windows"),
+        (2, "nn/kernels/bands"),
+        (4, "comm/ordered"),
+        (7, "parallel/overlap"),
+    ]:
         assert b"def " not in trial(number).starter.get(f"minitrain/{file}.py", b"")
     assert "minitrain/parallel/zero3.py" not in trial(6).starter
 

@@ -109,7 +109,7 @@ def test_many_submissions_make_one_gradebook(course, tmp_path, starter):
     Path("bo.zip").write_text("not an archive")
     assert course("grade", 3, "=ana.zip", "bo.zip", "--task=clipping") == 0
     header, ana, bo = csv.reader(Path("gradebook.csv").read_text().splitlines())
-    assert header == ["submission", "clipping", "total", "note"]
+    assert header == ["submission", "clipping", "total", "note", "student", "id", "late"]
     assert ana[:3] == ["'=ana.zip", "10", "10"] and "minitrain/optim/adam.py" in ana[3]
     assert bo[:3] == ["bo.zip", "0", "0"] and "no readable" in bo[3]
     assert course("grade", 3, "=ana.zip", "bo.zip") == 2  # It would replace that gradebook unasked.
@@ -130,7 +130,7 @@ def test_a_download_from_canvas_gives_each_student_a_row_and_a_folder(course, su
     assert course("grade", 3, *names, "--task=sgd", "--task=clipping") == 0
     _, *rows = csv.reader(Path("gradebook.csv").read_text().splitlines())
     assert [(row[0][:4], row[3]) for row in rows] == [("erin", "15"), ("femi", "15"), ("gita", "0")]
-    erin, femi, gita = sorted(Path("gradebook-results").iterdir())
+    erin, femi, gita = sorted(Path("gradebook-results").glob("*_*"))
     assert "upside down" in (erin / "report.txt").read_text()
     assert (erin / "answers.md").read_bytes() == Path(names[2]).read_bytes()
     assert (

@@ -47,7 +47,7 @@ def test_a_file_that_canvas_or_a_browser_renamed_is_found(name, tmp_path):
 
 def test_two_equally_good_copies_are_refused(tmp_path):
     with pytest.raises(CourseError, match="holds both"):
-        read_submission(folder_of(tmp_path, {f"a/{WANTED}": "", f"b/{WANTED}": ""}), [WANTED])
+        read_submission(folder_of(tmp_path, {f"a/{WANTED}": "1", f"b/{WANTED}": "2"}), [WANTED])
 
 
 @pytest.mark.parametrize("packing", [None, "tar"])

@@ -1,4 +1,4 @@
-"""`python -m harness {score,hint,carry,handin,grade}`: what a starter's Makefile and the platforms' scripts call."""
+"""`python -m harness ACTION`: what a starter's Makefile and the platforms' scripts call."""
 
 import argparse
 import io
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .carrying import carry_into
 from .failures import ROOT
-from .hints import on_request
+from .hints import on_request, revealed
 from .manifest import ANSWERS, Assignment, CourseError, read_assignment
 from .score import Grade, Outcome, grade, run_tasks
 from .submission import pack
@@ -19,6 +19,7 @@ def main() -> int:
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("score", help="test this folder").add_argument("tasks", nargs="*")
     actions.add_parser("hint", help="show a task's hints").add_argument("tasks", nargs="*")
+    actions.add_parser("reveal", help="show the answer to the lecture notes' question")
     carrying = actions.add_parser("carry", help="build on your own solutions to earlier assignments")
     carrying.add_argument("folders", type=Path, nargs="*")
     actions.add_parser("handin", help="pack the graded files and answers.md into handin.zip")
@@ -45,6 +46,8 @@ def _run(assignment: Assignment, args: argparse.Namespace) -> int:
         print(f"Wrote handin.zip with {', '.join(pack(assignment, ROOT / 'handin.zip'))}")
     elif args.action == "hint":
         print(on_request(assignment, args.tasks))
+    elif args.action == "reveal":
+        print(revealed())
     elif args.action == "carry":
         print(carry_into(assignment, args.folders))
     else:
@@ -71,6 +74,11 @@ def _score(assignment: Assignment, args: argparse.Namespace) -> int:
             print(outcome)
     else:
         result = grade(assignment, args.submission, tasks, args.seed, _show)
+        if result.other_version:
+            if args.gradescope:
+                args.gradescope.parent.mkdir(parents=True, exist_ok=True)
+                result.write_results(args.gradescope)
+            raise CourseError(result.note)
         if result.answers and args.autolab:
             print(f"\n{ANSWERS}:\n{result.answers_text}")
     print(f"{result.note}\n{result}")

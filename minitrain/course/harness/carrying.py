@@ -7,22 +7,28 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from .failures import UNWRITTEN, WITHHELD
-from .lifting import closest, lift
 from .manifest import MANIFEST, Assignment, CourseError, read_assignment
+from .merging import merge
+from .versions import VERSION, version_of
 
 CARRIED = "carried.txt"
-EARLIER = "harness/earlier.json"  # {assignment: {file: [its graded functions, its released starters' texts]}}
+EARLIER = "harness/earlier.json"  # {assignment: {file: [its graded functions, digests of the given code]}}
 _PASSING = ".carried/"  # Work on files that this starter has no use for waits here for a later one.
 
 
 def carry(assignment: Assignment, starter: Mapping[str, bytes], folders: Sequence[Path]) -> dict[str, bytes]:
     """The files of `starter` that change. A folder gives its own work, and whatever it has carried itself."""
-    known = json.loads(starter[EARLIER])
+    known, version = json.loads(starter[EARLIER]), starter[VERSION].decode().strip()
     inherited: dict[tuple[str, str], Path] = {}  # By (assignment, file).
     own: dict[tuple[str, str], Path] = {}
     for folder in folders:
         if not (folder / MANIFEST).is_file():
             raise CourseError(f"{folder} is not an assignment's folder: it has no {MANIFEST}")
+        if (theirs := version_of(folder)) != version:
+            raise CourseError(
+                f"{folder} is from minitrain {theirs}, and this starter from {version}; copy your functions "
+                f"over by hand, or ask for a starter made with minitrain {theirs}"
+            )
         earlier = read_assignment(folder)
         if earlier.number >= assignment.number:
             raise CourseError(
@@ -34,7 +40,7 @@ def carry(assignment: Assignment, starter: Mapping[str, bytes], folders: Sequenc
             earlier.id, {name: [earlier.functions_in(name), []] for name in earlier.graded_files}
         )
         own |= {(earlier.id, name): folder / name for name in earlier.graded_files}
-        for owner, name in _listed(folder, known, earlier.number):
+        for owner, name in _listed(folder):
             passing = folder / _PASSING / owner / name
             inherited[owner, name] = passing if passing.is_file() else folder / name
 
@@ -42,17 +48,20 @@ def carry(assignment: Assignment, starter: Mapping[str, bytes], folders: Sequenc
     for (owner, name), path in (inherited | own).items():
         if name.startswith("/") or ".." in Path(name).parts:
             raise CourseError(f"{path} is outside its assignment's folder")
-        work, (graded, released) = _read(path), known.get(owner, {}).get(name, ([], []))
+        work, (graded, given) = _read(path), known.get(owner, {}).get(name, ([], []))
         reference = decode_source(starter.get(name, b""))
         if owner not in known or not reference or WITHHELD in reference or name in assignment.whole_files:
             changed[f"{_PASSING}{owner}/{name}"] = work.encode()
         elif not graded:  # It was written from nothing.
             changed[name] = work.encode()
         else:
-            base, into = closest(work, [*released, reference], graded), changed.get(name, starter[name])
-            changed[name] = lift(
-                name, work, base, decode_source(into), graded, released=base in released
-            ).encode()
+            others = [*assignment.functions_in(name)]
+            others += [function for files in known.values() for function in files.get(name, [[]])[0]]
+            into = decode_source(changed.get(name, starter[name]))
+            try:
+                changed[name] = merge(work, into, graded, others, given).encode()
+            except CourseError as error:
+                raise CourseError(f"{path}: {error}") from error
     lines = {
         *starter.get(CARRIED, b"").decode().splitlines(),
         *(f"{name} {owner}" for owner, name in inherited | own),
@@ -65,7 +74,8 @@ def carry_into(assignment: Assignment, folders: Sequence[Path]) -> str:
     if not folders:
         raise CourseError("name the earlier folders, as in `make carry FROM=../earlier`")
     root = assignment.folder
-    paths = [*root.glob("*.py"), *root.glob("minitrain/**/*.py"), *root.glob(CARRIED), root / EARLIER]
+    paths = [*root.glob("*.py"), *root.glob("minitrain/**/*.py"), *root.glob(CARRIED)]
+    paths += [root / EARLIER, root / VERSION]
     changed = carry(assignment, {p.relative_to(root).as_posix(): p.read_bytes() for p in paths}, folders)
     drafts = {root / name: root / f"{name}.draft" for name in changed}
     try:
@@ -91,14 +101,10 @@ def describe(assignment: Assignment, changed: Mapping[str, bytes]) -> str:
     return "\n".join(lines)
 
 
-def _listed(folder: Path, known: Mapping[str, Mapping[str, object]], number: int) -> list[tuple[str, str]]:
-    """What a folder has carried, as (assignment, file). Release 0.1.0 listed only the files."""
-    found = []
-    for line in (folder / CARRIED).read_text().splitlines() if (folder / CARRIED).is_file() else ():
-        name, _, owner = line.strip().partition(" ")
-        owners = [key for key in known if name in known[key] and int(key.partition("-")[0]) < number]
-        found += [(key, name) for key in ([owner] if owner else owners)]
-    return found
+def _listed(folder: Path) -> list[tuple[str, str]]:
+    """What a folder has carried, as (assignment, file)."""
+    lines = (folder / CARRIED).read_text().splitlines() if (folder / CARRIED).is_file() else []
+    return [(owner, name) for name, _, owner in (line.strip().partition(" ") for line in lines) if owner]
 
 
 def _read(path: Path) -> str:

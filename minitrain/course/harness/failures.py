@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# What a blanked function and a withheld file raise. Starters in students' hands have these words too.
+# What a blanked function and a withheld file raise.
 NOT_WRITTEN, WITHHELD = "is not written yet", "is left out of this assignment"
 UNWRITTEN = re.compile(rf"Assignment (\d+), task (\w+): ([\w.]+) {NOT_WRITTEN}")
 
@@ -39,6 +39,11 @@ def explain(error: BaseException) -> str:
         text += "Likely mistake: a buffer was used or detached while it was not attached to the unit."
     text = re.sub(r"barrier\(\) at \S*harness/ranks.py:\d+.*", "had finished, and made no such call", text)
     return (text + _ADVICE.get(type(error).__name__, "")).replace(f"{ROOT}/", "").rstrip()
+
+
+def printable(text: str) -> str:
+    """A message may quote the submission, which must not steer the instructor's terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def require_own_code() -> None:

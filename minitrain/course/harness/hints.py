@@ -6,6 +6,7 @@ from .failures import ROOT
 from .manifest import Assignment, CourseError, Task
 
 HINTS = "harness/hints.md"
+ANSWER = "harness/lecture-answer.txt"
 HINT = "\nHint: "
 
 
@@ -31,6 +32,13 @@ def on_request(assignment: Assignment, names: list[str]) -> str:
         + ("\n\n".join(filter(None, [task.hint, _long_hint(task)])) or "No hints.")
         for task in assignment.select(names)
     )
+
+
+def revealed() -> str:
+    """What a real run gave for the question that the lecture notes ask students to predict."""
+    if not (ROOT / ANSWER).is_file():
+        raise CourseError("this assignment has no lecture notes with a question to predict")
+    return (ROOT / ANSWER).read_text(encoding="utf-8-sig").rstrip()
 
 
 def _long_hint(task: Task) -> str:

@@ -10,16 +10,15 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from .failures import NOT_WRITTEN
+from .failures import NOT_WRITTEN, printable
 from .hints import HINT
-from .lifting import closest, lift, released_versions
 from .manifest import ANSWERS, SEED_VARIABLE, Assignment, CourseError, Task
 from .processes import watch
 from .submission import NothingFound, read_submission
+from .versions import is_the_students, other_version, refusal
 
 REPORT_VARIABLE = "COURSE_REPORT"
 _MESSAGE_CHARACTERS = 4000
@@ -45,21 +44,26 @@ class Grade:
     outcomes: list[Outcome] = field(default_factory=list)
     note: str = ""  # About the submission as a whole.
     refused: bool = False  # Whether it could not be read at all.
+    other_version: str = ""  # The version that it needs, if it was refused for that. It then has no score.
     seconds: float = 0.0
     answers: bytes = b""  # The student's answers.md, unless it is missing or as the starter had it.
 
     @property
     def answers_text(self) -> str:
-        return _printable(self.answers.decode("utf-8-sig", errors="replace").replace("\r\n", "\n"))
+        return printable(self.answers.decode("utf-8-sig", errors="replace").replace("\r\n", "\n"))
 
     @property
     def score(self) -> int:
         return sum(outcome.score for outcome in self.outcomes)
 
     def __str__(self) -> str:
+        if self.other_version:
+            return "No score"
         return f"Score: {self.score}/{sum(outcome.task.points for outcome in self.outcomes)}"
 
     def for_gradescope(self) -> dict[str, Any]:
+        if self.other_version:
+            return {"output": self.note, "output_format": "text"}
         tests = [
             {
                 "name": f"{outcome.task.name}: {outcome.task.title}",
@@ -97,19 +101,30 @@ def grade(
     try:
         files = read_submission(submission, starter.graded_files, beside)
     except CourseError as error:
-        return Grade([Outcome(task, "Not run.") for task in tasks], str(error), refused=True, answers=answers)
+        not_run = [Outcome(task, "Not run.") for task in tasks]
+        return Grade(not_run, printable(str(error)), refused=True, answers=answers)
+    version = other_version(starter, files)
     missing = [name for name in starter.graded_files if name not in files]
     notes = [f"Not in the submission: {', '.join(missing)}" if missing else "", about_answers]
-    result = Grade(note=". ".join(filter(None, notes)), answers=answers)
+    result = Grade(note=printable(". ".join(filter(None, notes))), answers=answers)
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="minitrain-grade-", ignore_cleanup_errors=True) as temporary:
         root = Path(temporary, "work").resolve()
         shutil.copytree(starter.folder, root, ignore=shutil.ignore_patterns(".*"))
         for name, content in files.items():
-            (root / name).write_bytes(_up_to_date(starter, name, content))
+            (root / name).write_bytes(content)
         for outcome in run_tasks(starter, root, tasks, seed):
+            if (
+                version
+                and outcome.failure
+                and not is_the_students(outcome.failure, outcome.task, starter, files)
+            ):
+                return Grade([], refusal(version, starter), True, version, answers=answers)
             result.outcomes.append(outcome)
-            show(outcome)
+            if not version:
+                show(outcome)
+    for outcome in result.outcomes if version else ():  # Only now is it certain that they stand.
+        show(outcome)
     result.seconds = time.monotonic() - start
     return result
 
@@ -124,19 +139,6 @@ def _read_answers(starter: Assignment, submission: Path, beside: Sequence[Path])
         return b"", f"{ANSWERS} was not read: {error}"
     blank = starter.folder / ANSWERS
     return b"" if blank.is_file() and blank.read_bytes().split() == answers.split() else answers, ""
-
-
-def _up_to_date(starter: Assignment, name: str, content: bytes) -> bytes:
-    """A file from an earlier release's starter is lifted into the present one. Any other stays as it is."""
-    present = (starter.folder / name).read_text(encoding="utf-8")
-    try:
-        work = decode_source(content)
-        base = closest(work, [*released_versions(starter.folder, name), present], starter.functions_in(name))
-        if base != present:
-            return lift(name, work, base, present, starter.functions_in(name), released=True).encode()
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        pass  # Importing it will tell the student why.
-    return content
 
 
 def run_tasks(
@@ -181,9 +183,4 @@ def _run(task: Task, root: Path, seed: int, seconds: float) -> str:
     if not failure and not complete:
         failure = f"The tests did not run to their end: Python exited or crashed (status {status}).\n"
         failure += errors[:1500]
-    return _printable(failure.strip())[:_MESSAGE_CHARACTERS]
-
-
-def _printable(text: str) -> str:
-    """A message may quote the submission, which must not steer the instructor's terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return printable(failure.strip())[:_MESSAGE_CHARACTERS]

@@ -14,7 +14,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -35,8 +34,12 @@ _DAMAGE = (
     lzma.LZMAError,
 )
 
-# Canvas puts the student's name and two numbers before a file's name. It and browsers number further copies.
-_CANVAS = re.compile(r"(?P<student>[^_]+)(?:_late)?_(?P<id>\d+)_\d+_(?=.)", re.IGNORECASE)
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz")
+_LOOSE = (".py", ".md")
+
+# What Canvas and Moodle put before a file's name. They and browsers also number further copies.
+CANVAS = re.compile(r"(?P<student>[^_]+)(?P<late>_late)?_(?P<id>\d+)_(?P<file>\d+)_(?=.)", re.IGNORECASE)
+MOODLE = re.compile(r"(?P<student>.+?)_(?P<id>\d+)_assignsubmission_[a-z]+_?")
 _COPY = re.compile(r"(-\d+| ?\(\d+\))+$")
 
 Member = tuple[PurePosixPath, Callable[[], IO[bytes] | None]]
@@ -62,47 +65,54 @@ def pack(assignment: Assignment, archive: Path) -> list[str]:
     return names
 
 
-def by_student(paths: Sequence[Path]) -> list[list[Path]]:
-    """Each path is a submission, except that the loose files of one student from Canvas belong together."""
-    groups: dict[object, list[Path]] = {}
-    for index, path in enumerate(paths):
-        canvas = _CANVAS.match(path.name) if path.suffix in (".py", ".md") else None
-        student = canvas or (_CANVAS.match(path.name) if path.is_file() else None)
-        key = (path.parent, student["student"], student["id"]) if student else index
-        is_second_archive = not canvas and any(p.suffix not in (".py", ".md") for p in groups.get(key, ()))
-        groups.setdefault(index if is_second_archive else key, []).append(path)
-    return list(groups.values())
-
-
 def read_submission(path: Path, wanted: Sequence[str], beside: Sequence[Path] = ()) -> dict[str, bytes]:
-    """Those of the `wanted` files that are there: at their own path, inside a further folder, or loose."""
-    found: dict[str, list[tuple[tuple[bool, bool, int], PurePosixPath, bytes]]] = {}
-    try:
-        for member, open_member in chain.from_iterable(map(_members, [path, *beside])):
-            for name in wanted:
-                if (distance := _distance(member, PurePosixPath(name))) and (stream := open_member()):
-                    with stream:
-                        copies = found.setdefault(name, [])
-                        copies.append((distance, member, stream.read(FILE_BYTES + 1)))
-                    copies[:] = sorted(copies)[:2]
-    except CourseError:
-        raise
-    except _DAMAGE as error:
-        raise CourseError(f"{path.name} is no readable folder, zip, tar or .py file ({error})") from error
+    """Those of the `wanted` files that are there: at their own path, inside a further folder, or loose.
+
+    `beside` are the student's further files. An archive in a folder supplies only what the folder lacks, since
+    it may be an old `make handin`.
+    """
+    paths = [path, *beside]
+    paths = [one for one in paths if one.is_dir() or one.suffix.lower() in _LOOSE + _ARCHIVES] or [path]
+    found = _read(paths, wanted)
+    inside = [inner for one in paths if one.is_dir() for inner in sorted(one.iterdir())]
+    archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
+    archives = [archive for archive in archives if not archive.name.startswith(".")]
+    if archives and (lacking := [name for name in wanted if name not in found]):
+        found |= _read(archives, lacking)
     if not found:
         raise NothingFound(f"{path.name} holds none of the graded files: {', '.join(wanted)}")
+    return found
+
+
+def _read(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, bytes]:
+    found: dict[str, list[tuple[tuple[bool, bool, int], PurePosixPath, bytes]]] = {}
+    for path in paths:
+        try:
+            for member, open_member in _members(path):
+                for name in wanted:
+                    if (distance := _distance(member, PurePosixPath(name))) and (stream := open_member()):
+                        with stream:
+                            content = stream.read(FILE_BYTES + 1)
+                        copies = found.setdefault(name, [])
+                        if (distance, content) not in [(copy[0], copy[2]) for copy in copies]:
+                            copies[:] = sorted([*copies, (distance, member, content)])[:2]
+        except CourseError:
+            raise
+        except _DAMAGE as error:
+            raise CourseError(f"{path.name} is no readable folder, zip, tar or .py file ({error})") from error
     for (distance, member, content), *others in found.values():
         if len(content) > FILE_BYTES:
             raise CourseError(f"{str(member)!r} is larger than the limit of {FILE_BYTES:,} bytes")
         if others and others[0][0] == distance:
-            raise CourseError(f"{path.name} holds both {str(member)!r} and {str(others[0][1])!r}; keep one")
+            names = " with ".join(path.name for path in paths)
+            raise CourseError(f"{names} holds both {str(member)!r} and {str(others[0][1])!r}; keep one")
     return {name: copies[0][2] for name, copies in found.items()}
 
 
 def _distance(member: PurePosixPath, wanted: PurePosixPath) -> tuple[bool, bool, int] | None:
     """How far `member` is from where `wanted` belongs, or None if it is another file."""
-    canvas = _CANVAS.match(member.stem)
-    stem = _COPY.sub("", member.stem[canvas.end() if canvas else 0 :])
+    prefix = MOODLE.match(member.stem) or CANVAS.match(member.stem)
+    stem = _COPY.sub("", member.stem[prefix.end() if prefix else 0 :])
     if wanted.name not in (member.name, stem + member.suffix) or any(map(_is_foreign, member.parts[:-1])):
         return None
     in_place = member.parts[-len(wanted.parts) :] == wanted.parts
@@ -126,7 +136,7 @@ def _members(path: Path) -> Iterator[Member]:
                     yield PurePosixPath(file.relative_to(path)), partial(_open, file)
     elif not path.is_file():
         raise CourseError(f"there is no file or folder {path}")
-    elif path.suffix in (".py", ".md"):
+    elif path.suffix in _LOOSE:
         yield PurePosixPath(path.name), partial(_open, path)
     else:
         total = 0

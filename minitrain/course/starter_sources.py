@@ -6,10 +6,12 @@ from minitrain.course import catalogue
 from minitrain.course.blanking import Sources, drop_orphans, emptied, replace_body, replace_docstring
 from minitrain.course.harness.failures import NOT_WRITTEN, WITHHELD
 from minitrain.course.harness.manifest import HIDDEN, Assignment
+from minitrain.course.harness.merging import flattened, statements
 from minitrain.course.imports import reachable
 from minitrain.errors import UsageError
 
 KEY, MISTAKES = "key.md", "mistakes.py"  # The instructor's: in no starter and no bundle.
+LECTURE = "lecture/"  # The notes, their pictures, and the script that draws them.
 PACKAGE = Path(__file__).parents[1]
 
 _NEVER = ("minitrain/course/", "minitrain/oracles/")
@@ -21,16 +23,18 @@ raise UsageError("{{path}} {WITHHELD}, since it would give answers away")
 '''
 
 
-def earlier_versions(assignment: Assignment) -> dict[str, object]:
-    """What `make carry` must know of the earlier assignments, without giving this one's answers away."""
-    known: dict[str, object] = {}
-    for owner in catalogue.assignments():
-        if owner.number < assignment.number:
-            released: dict[str, list[str]] = {name: [] for name in owner.graded_files}
-            for (_, name), text in catalogue.released_files(owner).items():
-                released[name].append(_blanked({name: text}, assignment, solved=False, strict=False)[name])
-            known[owner.id] = {name: [owner.functions_in(name), released[name]] for name in released}
-    return known
+def earlier_work(assignment: Assignment) -> dict[str, object]:
+    """What `make carry` must know of the earlier assignments, without giving any answer away."""
+
+    def digests(owner: Assignment, name: str) -> list[str]:
+        path = owner.folder / name if (owner.folder / name).is_file() else PACKAGE.parent / name
+        return [one.digest for _, one in flattened(statements(path.read_text(encoding="utf-8-sig")))]
+
+    return {
+        owner.id: {name: [owner.functions_in(name), digests(owner, name)] for name in owner.graded_files}
+        for owner in catalogue.assignments()
+        if owner.number < assignment.number
+    }
 
 
 def package_for(assignment: Assignment, users: Sources, solved: bool) -> Sources:
@@ -39,7 +43,7 @@ def package_for(assignment: Assignment, users: Sources, solved: bool) -> Sources
         name: path.read_text(encoding="utf-8-sig")
         for root, pattern in ((PACKAGE.parent, "minitrain/**/*.py"), (assignment.folder, "**/*.py"))
         for path in root.glob(pattern)
-        if not (name := path.relative_to(root).as_posix()).startswith((*_NEVER, HIDDEN, "."))
+        if not (name := path.relative_to(root).as_posix()).startswith((*_NEVER, HIDDEN, LECTURE, "."))
         and name != MISTAKES
     }
     roots = [*assignment.graded_files, *assignment.withhold]
@@ -57,8 +61,7 @@ def package_for(assignment: Assignment, users: Sources, solved: bool) -> Sources
     return {name: text for name, text in sources.items() if name not in users}
 
 
-def _blanked(originals: Sources, assignment: Assignment, solved: bool, strict: bool = True) -> Sources:
-    """Unless `strict`, the sources are an earlier release's, and may lack functions that there are now."""
+def _blanked(originals: Sources, assignment: Assignment, solved: bool) -> Sources:
     sources = dict(originals)
     later = [other for other in catalogue.assignments() if other.number > assignment.number]
     ours = {function for task in assignment.tasks for function in task.functions}
@@ -72,11 +75,7 @@ def _blanked(originals: Sources, assignment: Assignment, solved: bool, strict: b
                     or (file, function) in ours
                 )
                 if file in sources and not is_spared:
-                    try:
-                        sources[file] = _blank(sources[file], owner, task.name, file, function)
-                    except UsageError:
-                        if strict:
-                            raise
+                    sources[file] = _blank(sources[file], owner, task.name, file, function)
     return sources
 
 

@@ -1,4 +1,4 @@
-"""`python -m harness.ready`: status 0 if this Python has what requirements.txt lists, and can start ranks.
+"""`python -m harness.requirements`: status 0 if this Python has what requirements.txt lists, and can start ranks.
 
 It imports instead of asking pip, which a distribution's Python may lack, or have too old, or refuse to run.
 """

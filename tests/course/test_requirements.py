@@ -1,4 +1,4 @@
-from minitrain.course.harness.ready import missing
+from minitrain.course.harness.requirements import missing
 
 
 def test_a_requirement_must_import_and_be_new_enough():
