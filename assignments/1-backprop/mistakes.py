@@ -18,7 +18,7 @@ return dy @ self.weight.data.T
     "ReLU.backward": "return dy * (cache > 0)",
     "log_softmax": "return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)",
     "cross_entropy": """
-onehot, logs = np.eye(logits.shape[1])[labels], log_softmax(logits)
+onehot, logs = np.eye(logits.shape[1], dtype=logits.dtype)[labels], log_softmax(logits)
 return -(onehot * logs).sum(1), np.exp(logs) - onehot
 """,
     "Sequential.backward": """
@@ -87,5 +87,12 @@ MISTAKES = [
         "last layer to the first",
         PLAIN,
         {"Sequential.backward": ("[::-1]", "")},
+    ),
+    Mistake(
+        "float64 one-hot",
+        "cross_entropy",
+        "is float64",
+        PLAIN,
+        {"cross_entropy": (", dtype=logits.dtype", "")},
     ),
 ]

@@ -100,4 +100,17 @@ MISTAKES = [
             )
         },
     ),
+    Mistake(
+        "maximum over the padding",
+        "loss",
+        "over the padding too",
+        PLAIN,
+        {"SplitLogits.cross_entropy": ("z.max(axis=-1)[None]", "self.share.max(axis=-1)[None]")},
+    ),
+    Mistake(
+        "no range check",
+        "vocabulary",
+        "no range check",
+        edits={"SplitEmbedding.forward": ("token_ids(x, self.weight.whole.shape[0])", "x")},
+    ),
 ]

@@ -106,4 +106,11 @@ MISTAKES = [
         PLAIN,
         {"Zero3.backward": ("reduce_scatter(whole)", "all_reduce(whole)[self.owned]")},
     ),
+    Mistake(
+        "gradients replaced",
+        "backward",
+        "was replaced",
+        PLAIN,
+        {"Zero3.backward": ("self.gradients +=", "self.gradients = self.gradients +")},
+    ),
 ]

@@ -110,4 +110,28 @@ MISTAKES = [
         "the one before it has ended",
         {"predict": "return max(sum(backwards[: i + 1]) + r for i, r in enumerate(reductions))"},
     ),
+    mistake(
+        "finished futures pruned",
+        "defer",
+        "because it was done",
+        START,
+        "self.finish(1)",
+        "self.jobs = [job for job in self.jobs if not job.done()]\nself.finish(1)",
+    ),
+    mistake(
+        "gather with out blocks",
+        "prefetch",
+        "nobody reads `out` yet",
+        GATHER,
+        "return out",
+        "self.finish()\nreturn out",
+    ),
+    Mistake(
+        "order checked by shape",
+        "prefetch",
+        "only by shape",
+        edits={
+            GATHER: ("self._upcoming.popleft() is not shard", "self._upcoming.popleft().shape != shard.shape")
+        },
+    ),
 ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain import nn
 
 TRAINING = nn.Context()
@@ -60,9 +60,8 @@ def check_backward(layer, x, likely, context=TRAINING):
     expect(
         not np.isnan(dx).any(), "dx holds NaN.", "the cache keeps the weights. Read them afresh in backward."
     )
-    on_self = " Or forward kept something on self instead of in the cache."
     for name, want in wanted.items():
-        replaced = "`grad` is a view of a larger buffer, so add to it in place, with +=."
+        replaced = remember("`grad` is a view of a larger buffer, so add to it in place, with +=.")
         expect(
             parameters[name].grad is buffers[name], f"{name}.grad was replaced by another array.", replaced
         )
@@ -72,8 +71,14 @@ def check_backward(layer, x, likely, context=TRAINING):
             "nothing was added to it.": 0 * want,
         }
         what, added = f"What backward added to {name}.grad", buffers[name] - 1
-        expect_close(what, added, want, likely.get(name, "") + on_self, suspects=suspects, tolerance=1e-5)
-    expect_close("dx", dx, slopes(loss, x), likely["dx"] + on_self, tolerance=1e-5)
+        expect_close(what, added, want, _or_on_self(likely.get(name, "")), suspects=suspects, tolerance=1e-5)
+    expect_close("dx", dx, slopes(loss, x), _or_on_self(likely["dx"]), tolerance=1e-5)
+
+
+def _or_on_self(likely):
+    if not likely:
+        return "forward kept something on self instead of in the cache."
+    return f"{likely} Check also whether forward kept something on self instead of in the cache."
 
 
 def check_keeps_float32(layer, x, backward=True):
@@ -81,7 +86,7 @@ def check_keeps_float32(layer, x, backward=True):
     y, cache = layer.forward(x.astype(np.float32), TRAINING)
     results = {"y": y} | ({"dx": layer.backward(np.ones(y.shape, np.float32), cache)} if backward else {})
     for name, array in results.items():
-        likely = "np.zeros and np.ones make float64 unless they are given x's dtype."
+        likely = remember("np.zeros and np.ones make float64 unless they are given x's dtype.")
         expect(array.dtype == np.float32, f"For float32 inputs, {name} is {array.dtype}.", likely)
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember, symptom
 from harness.failures import Wrong
 from minitrain import nn
 from minitrain.comm import CollectiveMismatch
@@ -92,9 +92,8 @@ def in_float32():
     try:
         yield
     except (Wrong, TypeError, ValueError, CollectiveMismatch) as error:
-        symptom = str(error).partition("\nLikely mistake")[0]
         likely = "an array is float64 whatever the model's type is, as np.zeros makes it without a dtype."
-        expect(False, f"This works in float64, but not in float32: {symptom}", likely)
+        expect(False, f"This works in float64, but not in float32: {symptom(error)}", likely)
 
 
 def check_values(comm, stage_class, busy, exact=False):
@@ -110,12 +109,16 @@ def check_fields(bench, sharded=True):
         )
     everything = np.arange(bench.size)
     positions = bench.shard(everything) if sharded else everything
-    likely = f"rank r owns the r-th equal piece of the padded buffer, here of {bench.size} elements."
+    likely = remember(
+        f"rank r owns the r-th equal piece of the padded buffer, here of {bench.size} elements."
+    )
     expect(isinstance(bench.stage.owned, slice), f"`owned` is {bench.stage.owned!r}, not a slice.", likely)
     expect_close("The positions in `owned`", everything[bench.stage.owned], positions, likely)
     for name in ("parameters", "gradients"):
         array = getattr(bench.stage, name)
-        expect_close(f"`{name}`", array, 0 * positions, "it should be zeros, exactly as long as `owned`.")
+        expect_close(
+            f"`{name}`", array, 0 * positions, remember("it should be zeros, exactly as long as `owned`.")
+        )
         expect(
             array.dtype == bench.unit.dtype, f"`{name}` is {array.dtype}, but the unit is {bench.unit.dtype}."
         )
@@ -161,7 +164,7 @@ def check_steps(bench, busy):
                     "dx",
                     dx,
                     bench.plain(step, x, dy)[1],
-                    "backward must return the unit's dx.",
+                    remember("backward must return the unit's dx."),
                     tolerance=bench.tolerance,
                 )
             for rank in range(ranks):

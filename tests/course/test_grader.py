@@ -131,7 +131,7 @@ def test_a_download_from_canvas_gives_each_student_a_row_and_a_folder(course, su
     _, *rows = csv.reader(Path("gradebook.csv").read_text().splitlines())
     assert [(row[0][:4], row[3]) for row in rows] == [("erin", "15"), ("femi", "15"), ("gita", "0")]
     erin, femi, gita = sorted(Path("gradebook-results").glob("*_*"))
-    assert "upside down" in (erin / "report.txt").read_text()
+    assert "nothing is clipped" in (erin / "report.txt").read_text()
     assert (erin / "answers.md").read_bytes() == Path(names[2]).read_bytes()
     assert (
         json.loads((femi / "results.json").read_text())["score"] == 15 and not (femi / "answers.md").exists()

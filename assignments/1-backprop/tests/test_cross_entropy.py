@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness.checks import expect_close, random
+from harness.checks import expect, expect_close, random
 from layers import slopes
 from minitrain.nn.losses import cross_entropy, log_softmax
 
@@ -22,7 +22,7 @@ def test_log_softmax_works_along_the_last_axis():
 def test_each_example_has_its_own_loss():
     logits, labels, probabilities = example()
     want = np.array([-np.log(row[label]) for row, label in zip(probabilities, labels, strict=True)])
-    suspects = {"this is the mean. Return one loss an example.": want.mean(), "the sign is wrong.": -want}
+    suspects = {"this is the mean. Return one loss per example.": want.mean(), "the sign is wrong.": -want}
     expect_close("losses", cross_entropy(logits, labels)[0], want, suspects=suspects)
     expect_close("logits afterwards", logits, example()[0], "they were changed in place.")
 
@@ -44,3 +44,12 @@ def test_huge_logits_do_not_overflow():
         losses, dlogits = cross_entropy(logits, labels)
     expect_close("losses for logits of ±1000", losses, [1000, np.log(2)], likely)
     expect_close("dlogits for logits of ±1000", dlogits, [[1, -1], [-0.5, 0.5]], likely)
+
+
+def test_float32_stays_float32():
+    logits, labels, _ = example()
+    for name, array in zip(
+        ("losses", "dlogits"), cross_entropy(logits.astype(np.float32), labels), strict=True
+    ):
+        likely = "np.eye or np.zeros made a float64 array, since it was not given the logits' dtype."
+        expect(array.dtype == np.float32, f"For float32 logits, {name} is {array.dtype}.", likely)

@@ -1,12 +1,12 @@
 import pytest
 
-from harness.checks import random
+from harness.checks import random, remember
 from layers import check_backward, check_keeps_float32, prepared
 from minitrain import nn
 
 LIKELY = {
-    "weight": "dW pairs the forward pass's x with dy, and is (in, out).",
-    "bias": "db sums dy over every axis but the last.",
+    "weight": remember("dW pairs the forward pass's x with dy, and is (in, out)."),
+    "bias": remember("db sums dy over every axis but the last."),
     "dx": "a missing transpose, which a square W lets through.",
 }
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import TRAINING, check_backward, check_keeps_float32, output
 from minitrain import nn
 
@@ -12,7 +12,9 @@ def test_negative_inputs_become_zero():
 
 def test_gradient_matches_finite_differences():
     x = random("x").normal(size=(4, 6))
-    check_backward(nn.ReLU(), x + np.sign(x) / 100, {"dx": "the mask must come from the forward pass."})
+    check_backward(
+        nn.ReLU(), x + np.sign(x) / 100, {"dx": remember("the mask must come from the forward pass.")}
+    )
     check_keeps_float32(nn.ReLU(), x)
 
 

@@ -10,7 +10,7 @@ from splits import (
     in_both_precisions,
 )
 
-from harness.checks import on_ranks, random
+from harness.checks import on_ranks, random, remember
 
 
 @on_ranks(4)
@@ -29,16 +29,16 @@ def test_a_rank_that_holds_none_of_the_tokens(comm):
 def test_a_rank_that_holds_only_padding(comm):
     rng = random("logits")
     z, targets = rng.normal(size=(2, 6, 5)), rng.integers(5, size=(2, 6))
-    likely = "a rank whose logits are all padding has a maximum of −∞, and −∞ − −∞ is NaN."
+    likely = remember("a rank whose logits are all padding has a maximum of −∞, and −∞ − −∞ is NaN.")
     in_both_precisions(check_loss, comm, 4, z, targets, likely)
     in_both_precisions(check_head, comm, 4, 5)
-    check_argmax(comm, 4, z - 10, "the padding can fill more than the last rank's share.")
+    check_argmax(comm, 4, z - 10, remember("the padding can fill more than the last rank's share."))
 
 
 @on_ranks(3)
 def test_equal_logits(comm):
     z = random("equal").integers(3, size=(4, 9, 12)).astype(float)
-    check_argmax(comm, 3, z, "of equal logits the first wins, also when several ranks have one.")
+    check_argmax(comm, 3, z, remember("of equal logits the first wins, also when several ranks have one."))
 
 
 @on_ranks(4)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain import nn
 from minitrain.comm import CollectiveMismatch
 from minitrain.parallel.slicing import Slicing, SplitParameter
@@ -103,7 +103,7 @@ def run(comm, layer, weights, x, dy):
         not np.isnan(dx).any(), "dx holds NaN.", "the cache keeps the weights. Read them afresh in backward."
     )
     for name, parameter in parameters.items():
-        likely = "`grad` is a view of a larger buffer, so add to it in place, with +=."
+        likely = remember("`grad` is a view of a larger buffer, so add to it in place, with +=.")
         expect(parameter.grad is buffers[name], f"{name}.grad was replaced by another array.", likely)
     yield dx, *cost
     yield {name: buffer - 1 for name, buffer in buffers.items()}
@@ -147,7 +147,7 @@ def check_column(comm, slices, *, dtype, gather=False, parts=1, lead=(3, 4), bia
     order = f" With parts={parts}, cut and join the slices by parts too." if parts > 1 else ""
 
     got, sent, calls = next(passes)
-    likely = (
+    likely = remember(
         "y holds the columns of this rank's share in their order, with their bias; all ranks' if `gather`."
     )
     suspects = {"the bias was not added.": own_y - own.get("bias", np.nan)}
@@ -155,10 +155,10 @@ def check_column(comm, slices, *, dtype, gather=False, parts=1, lead=(3, 4), bia
     expect_sent(comm, "forward", sent, calls, int(gather), y)
 
     got, sent, calls = next(passes)
-    likely = "a share's gradient needs x, from the cache, and the rank's own columns of dy."
+    likely = remember("a share's gradient needs x, from the cache, and the rank's own columns of dy.")
     check_gradients(comm, next(passes), own_gradients, likely + order)
     suspects = {NOT_SUMMED: own_dy @ own["weight"].T} if comm.size > 1 else {}
-    same("dx", got, dx, "every slice read all of x, so each has a term in dx." + order, suspects)
+    same("dx", got, dx, remember("every slice read all of x, so each has a term in dx.") + order, suspects)
     if slices == comm.size or comm.size != 3:
         expect_sent(comm, "backward", sent, calls, 2, x)
     return got
@@ -182,14 +182,20 @@ def check_row(comm, slices, *, dtype, gather=False, lead=(3, 4), bias=True):
         "the bias was not added.": y - b,
         NOT_SUMMED: term + weights.get("bias", 0),
     }
-    same(f"y (gather={gather})", result, y, "each slice of rows meets its own features of x.", suspects)
+    same(
+        f"y (gather={gather})",
+        result,
+        y,
+        remember("each slice of rows meets its own features of x."),
+        suspects,
+    )
     if slices == comm.size or comm.size != 3:
         expect_sent(comm, "forward", sent, calls, 2, y)
 
     got, sent, calls = next(passes)
-    likely = "the gradients need the rank's own features of x, from the cache, and all of dy."
+    likely = remember("the gradients need the rank's own features of x, from the cache, and all of dy.")
     check_gradients(comm, next(passes), own_gradients, likely)
-    likely = "dx has the features that x had: this rank's, or all ranks' if `gather`."
+    likely = remember("dx has the features that x had: this rank's, or all ranks' if `gather`.")
     same(f"dx (gather={gather})", got, dx if gather else share(dx, comm), likely)
     expect_sent(comm, "backward", sent, calls, int(gather), x)
     return result
@@ -209,7 +215,7 @@ def check_embedding(comm, slices, vocabulary, tokens, *, dtype):
 
     got, sent, calls = next(passes)
     mine = tokens // len(own) == comm.rank
-    likely = (
+    likely = remember(
         "a token has its row on one rank alone. Mind the offset, and that NumPy accepts a negative index."
     )
     same("The embedding's y", got, y, likely, {NOT_SUMMED: y * mine[..., None]})
@@ -219,10 +225,10 @@ def check_embedding(comm, slices, vocabulary, tokens, *, dtype):
     once = np.zeros_like(table)
     once[tokens] += dy
     want, once = (share(padded(array, slices, 0), comm, 0) for array in (gradients["weight"], once))
-    likely = "only the tokens whose rows this rank holds add to its gradient."
+    likely = remember("only the tokens whose rows this rank holds add to its gradient.")
     suspects = {"a repeated token was counted once.": once}
     check_gradients(comm, next(passes), {"weight": want}, likely, suspects)
-    expect_close("The embedding's dx", got, np.zeros(tokens.shape), "tokens have no gradient.")
+    expect_close("The embedding's dx", got, np.zeros(tokens.shape), remember("tokens have no gradient."))
     expect_sent(comm, "The embedding's backward", sent, calls, 0, y)
 
 
@@ -239,16 +245,19 @@ def check_head(comm, slices, vocabulary, *, dtype):
 
     got, sent, calls = next(passes)
     same(
-        "The head's y", got, own_y, "the logits stay split: one for each row of the share, padding included."
+        "The head's y",
+        got,
+        own_y,
+        remember("the logits stay split: one for each row of the share, padding included."),
     )
     expect_sent(comm, "The head's forward", sent, calls, 0, y)
 
     got, sent, calls = next(passes)
     check_gradients(
-        comm, next(passes), {"weight": want}, "the weight is (V/T, C), the transpose of a Linear's."
+        comm, next(passes), {"weight": want}, remember("the weight is (V/T, C), the transpose of a Linear's.")
     )
     suspects = {NOT_SUMMED: own_dy @ own} if comm.size > 1 else {}
-    same("The head's dx", got, dx, "every slice read all of x, so each has a term in dx.", suspects)
+    same("The head's dx", got, dx, remember("every slice read all of x, so each has a term in dx."), suspects)
     if slices == comm.size or comm.size != 3:
         expect_sent(comm, "The head's backward", sent, calls, 2, x)
     return got
@@ -284,9 +293,12 @@ def check_loss(comm, slices, z, targets, likely, *, dtype):
     if z.shape[2] % slices:
         unmasked = nn.token_cross_entropy(padded(z, slices, 2), targets)[0]
         suspects["the padding of the vocabulary got a probability."] = unmasked
+    expect(np.isfinite(result[0]).all(), "The losses are not finite.", likely)
     same("The losses", result[0], losses, likely, suspects)
     want = share(padded(dz, slices, 2), comm)
-    likely = "the softmax is over all ranks' logits, and only the rank that holds a target subtracts its 1."
+    likely = remember(
+        "the softmax is over all ranks' logits, and only the rank that holds a target subtracts its 1."
+    )
     same("The logits' gradient", result[1].share, want, likely, {summed: want * z.shape[1]})
     expect_few_numbers(comm, "cross_entropy", sent, calls, targets.size)
     return result[0], result[1].share

@@ -2,25 +2,13 @@ import numpy as np
 from small_gpt import check_training, make_engine, trained
 from splits import check_column, check_head, check_loss, check_row, expect_sent, measured, share
 
-from harness.checks import expect, expect_close, on_ranks, random
+from harness.checks import expect, expect_close, on_ranks, random, remember
 from minitrain.parallel.tree_sum import subtrees_by_rank, tree_sum
 
 
 def tree(terms):
     middle = len(terms) // 2
     return tree(terms[:middle]) + tree(terms[middle:]) if middle else terms[0]
-
-
-def test_subtrees():
-    for (slices, ranks), want in {
-        (4, 1): [[(0, 4)]],
-        (6, 2): [[(0, 3)], [(3, 6)]],
-        (6, 3): [[(0, 1), (1, 2)], [(2, 3), (3, 4)], [(4, 6)]],
-        (12, 3): [[(0, 3), (3, 4)], [(4, 6), (6, 7), (7, 8)], [(8, 9), (9, 12)]],
-    }.items():
-        got = [[tuple(span) for span in spans] for spans in subtrees_by_rank(slices, ranks)]
-        likely = "not every run of slices is a subtree. Descend from (0, S), halving at (lo + hi) // 2."
-        expect(got == want, f"subtrees_by_rank({slices}, {ranks}) is {got}, but should be {want}.", likely)
 
 
 @on_ranks(1, 2, 3, 4)
@@ -44,14 +32,18 @@ def test_the_sum_has_the_bits_of_the_tree(comm):
             else:
                 most = (max(map(len, subtrees_by_rank(len(terms), 3))) + 1) * (terms[0].nbytes + 24) * 2 / 3
                 problem = f"tree_sum sent {sent:,} bytes for {len(terms)} terms, but may send {most:,.0f}."
-                expect(sent <= most, problem, "a rank needs only a third of each of the others' subtrees.")
+                expect(
+                    sent <= most,
+                    problem,
+                    remember("a rank needs only a third of each of the others' subtrees."),
+                )
 
 
 @on_ranks(2, 4)
 def test_each_layer_has_the_bits_of_one_rank(comm):
     rng = random("logits")
     z, targets = rng.normal(size=(3, 8, 101)), rng.integers(101, size=(3, 8))
-    likely = "give tree_sum one term for each slice, not one for the rank"
+    likely = remember("give tree_sum one term for each slice, not one for the rank")
 
     def results(group):
         yield "a column-parallel layer's dx", check_column(group, 4, dtype=np.float32), "."
@@ -75,7 +67,7 @@ def test_a_gpt_has_the_bits_of_one_rank(comm):
         trained(make_engine(group, "fp32", tp_size=group.size, slices=4, exact=True)).weights_sha256()
         for group in (comm, comm.split(comm.rank))
     )
-    likely = (
+    likely = remember(
         "one wide product has other bits than its slices have. That holds for y, dW and dx of every layer."
     )
     expect(

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.checks import expect
+from harness.checks import expect, remember
 from minitrain.comm.mesh import make_groups
 
 
@@ -41,7 +41,9 @@ def test_each_group_is_a_line_of_the_grid():
         groups = [make_groups(world, tp_size, stages) for world in worlds]
         counts = {len(world.splits) for world in worlds}
         expect(
-            len(counts) == 1, "Some ranks split more often than others.", "every rank must make every split."
+            len(counts) == 1,
+            "Some ranks split more often than others.",
+            remember("every rank must make every split."),
         )
         for (stage, replica, t), rank in np.ndenumerate(grid):
             lines = {
@@ -54,7 +56,7 @@ def test_each_group_is_a_line_of_the_grid():
             for (name, line), part in zip(lines.items(), parts, strict=True):
                 got, want = members(worlds, rank, part), line.tolist()
                 problem = f"With (P, DP, T) = {grid.shape}, rank {rank}'s {name} group is {got}, not {want}."
-                likely = (
+                likely = remember(
                     "the color must name the line, by both of the coordinates that do not change along it."
                 )
                 expect(got == want, problem, "the key is wrong." if sorted(got) == want else likely)

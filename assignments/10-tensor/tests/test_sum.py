@@ -1,7 +1,7 @@
 import numpy as np
 from splits import NOT_SUMMED, draw, expect_sent, in_both_precisions, measured, same
 
-from harness.checks import expect, on_ranks
+from harness.checks import expect, on_ranks, remember
 from minitrain.parallel.tree_sum import tree_sum
 
 
@@ -14,7 +14,11 @@ def check_sum(comm, each, shape, *, dtype):
         "only a rank's first term counts.": terms[:, 0].sum(axis=0),
     }
     same(
-        f"The sum of {each} term(s) a rank", got, terms.sum(axis=(0, 1)), "every term counts once.", suspects
+        f"The sum of {each} term(s) a rank",
+        got,
+        terms.sum(axis=(0, 1)),
+        remember("every term counts once."),
+        suspects,
     )
     expect(np.array_equal(mine, terms[comm.rank]), "tree_sum changed its terms.", "+= on the first of them.")
     if each == 1 or comm.size != 3:

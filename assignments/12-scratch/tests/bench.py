@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import zero3_mlp
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember, symptom
 from harness.failures import Wrong
 from minitrain.comm import CollectiveMismatch
 
@@ -80,9 +80,8 @@ def in_both_precisions(check):
     try:
         check(np.float32)
     except (Wrong, TypeError, ValueError, CollectiveMismatch) as error:
-        symptom = str(error).partition("\nLikely mistake")[0]
         likely = "an array is float64 whatever the layers' type is, as np.zeros makes it without a dtype."
-        expect(False, f"This works in float64, but not in float32: {symptom}", likely)
+        expect(False, f"This works in float64, but not in float32: {symptom(error)}", likely)
 
 
 @contextmanager
@@ -158,14 +157,16 @@ def check_gradient(comm, rounds, widths=WIDTHS, dtype=np.float64):
         data = [examples(n, number, rank, widths=widths, dtype=dtype) for rank, n in enumerate(counts)]
         x, labels = data[comm.rank]
         with in_step(comm, "accumulate", *([IDLE] if 0 in counts else [])):
-            loss = model.accumulate(x.copy(), labels.copy(), size)
+            given = x.copy(), labels.copy()
+            loss = model.accumulate(*given, size)
+        expect(all(map(np.array_equal, given, (x, labels))), "accumulate changed x or labels in place.")
         want = true_loss(arrays, x, labels)
         suspects = {
             "it was divided by this rank's count of examples, not by batch_size.": want / max(len(x), 1),
             "it was not divided by batch_size.": want,
             "this is all ranks' loss. Return this rank's.": sum(true_loss(arrays, *d) for d in data) / size,
         }
-        likely = "it is this rank's examples' −log softmax(logits)[label], summed, over batch_size."
+        likely = remember("it is this rank's examples' −log softmax(logits)[label], summed, over batch_size.")
         expect_close("The loss", loss, want / size, likely, suspects=suspects, tolerance=close)
         pieces[number] = [flat(true_gradient(arrays, *pair)) / size for pair in data]
 
@@ -181,13 +182,17 @@ def check_gradient(comm, rounds, widths=WIDTHS, dtype=np.float64):
     ends = np.cumsum([array.size for array in arrays])
     for index in reversed(range(len(arrays))):  # In backward's order, so that the first fault is named.
         part, layer = slice(ends[index] - arrays[index].size, ends[index]), index // 2
-        likely = (
+        likely = remember(
             "the later layers are right, so look at how dy gets here: through their W, and through a ReLU."
         )
         if index % 2 == 0:
-            likely = "db is right, and so is dy. dW needs the layer's input, as it was after the ReLU."
+            likely = remember(
+                "db is right, and so is dy. dW needs the layer's input, as it was after the ReLU."
+            )
         elif layer == len(widths) - 2:
-            likely = "the loss is right, so look at its gradient; db is the sum of that over the examples."
+            likely = remember(
+                "the loss is right, so look at its gradient; db is the sum of that over the examples."
+            )
         if own and comm.size > 1:
             likely = "each shard holds one rank's gradient; the other ranks' were never added."
         named = {text: values[part] for text, values in suspects.items()}
@@ -270,8 +275,14 @@ def check_training(comm, count, batch_size, micro_batch_size, steps, widths=WIDT
     for step, batch in enumerate(batches):
         check_dealing(comm, f"Step {step + 1}", spy.steps[step], batch, micro_batch_size)
         problem = f"Step {step + 1} has {len(batch)} examples, but batch_size was given as {spy.sizes[step]}."
-        expect(spy.sizes[step] == {len(batch)}, problem, "a short batch is a mean over its own examples.")
-    likely = "a step's loss is the sum of what `accumulate` returned, over all rounds and all ranks."
+        expect(
+            spy.sizes[step] == {len(batch)},
+            problem,
+            remember("a short batch is a mean over its own examples."),
+        )
+    likely = remember(
+        "a step's loss is the sum of what `accumulate` returned, over all rounds and all ranks."
+    )
     expect_close("The list of losses", losses, history, likely, tolerance=tolerance(dtype))
     got, want = (flat(whole(each, "weights", widths, dtype)) for each in (model, plain))
     likely = "`lr` was not passed on as it is, or labels were dealt differently from their inputs."
@@ -318,7 +329,7 @@ class Spy:
 def check_dealing(comm, what, rounds, batch, micro_batch_size):
     dealt = [rows for rank in comm.all_gather_objects(rounds) for rows in rank]
     seen = sorted(row for rows in dealt for row in rows)
-    likely = "batches are consecutive; the last may be short; then they begin again at 0."
+    likely = remember("batches are consecutive; the last may be short; then they begin again at 0.")
     if len(set(seen)) < len(seen):
         likely = "several ranks compute the same example. Each goes to exactly one."
     expect(seen == list(batch), f"{what} used the examples {seen}, not {batch[0]} to {batch[-1]}.", likely)

@@ -1,7 +1,7 @@
 import numpy as np
 from bench import build, examples, flat, in_both_precisions, in_step, tolerance, whole
 
-from harness.checks import expect, expect_close, on_ranks
+from harness.checks import expect, expect_close, on_ranks, remember
 
 SETTINGS = {"beta1": 0.8, "beta2": 0.95, "eps": 0.01}  # Such an eps makes the gradient's scale matter.
 DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
@@ -33,14 +33,18 @@ def check_updates(comm, dtype, given, limits):
         with in_step(comm, "update"):
             model.update(lr, **({"clip_norm": limit * float(np.linalg.norm(raw[-1]))} if limit else {}))
         if limit:
-            likely = "the norm is that of the whole gradient: of all layers, and of all ranks' shards."
+            likely = remember(
+                "the norm is that of the whole gradient: of all layers, and of all ranks' shards."
+            )
             scaled = [*clipped[:-1], raw[-1] * limit]
             suspects = {
                 "the gradient was not clipped.": change(raw, lr, **adam),
                 "a gradient below the limit was scaled up to it.": change(scaled, lr, **adam),
             }
         else:
-            likely = "compare with the handout's equations. t counts updates from 1, once for all layers."
+            likely = remember(
+                "compare with the handout's equations. t counts updates from 1, once for all layers."
+            )
             suspects = {
                 "the means are not corrected for starting at 0.": change(raw, lr, **adam, corrected=False),
                 "eps is inside the square root.": change(raw, lr, **adam, eps_inside=True),

@@ -1,6 +1,6 @@
 from bench import IDLE, build, examples, in_both_precisions, in_step, start, tolerance, true_logits
 
-from harness.checks import expect, expect_close, on_ranks
+from harness.checks import expect, expect_close, on_ranks, remember
 
 
 def check_logits(comm, counts, dtype):
@@ -10,7 +10,7 @@ def check_logits(comm, counts, dtype):
         logits = model.logits(given)
     want = true_logits(start(dtype=dtype), x)
     suspects = {"the last layer has a ReLU after it.": want.clip(0)}
-    likely = "each layer is xW + b, with a ReLU between each two."
+    likely = remember("each layer is xW + b, with a ReLU between each two.")
     expect_close("The logits", logits, want, likely, suspects=suspects, tolerance=tolerance(dtype))
     expect(logits.dtype == dtype, f"The logits are {logits.dtype}, but the layers are {x.dtype}.")
     expect_close("x afterwards", given, x, "it was changed in place.")

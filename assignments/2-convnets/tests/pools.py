@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import check_backward, check_keeps_float32, output
 
 CASES = pytest.mark.parametrize(
@@ -18,6 +18,8 @@ def check_pool(layer, summarize, likely):
     want = np.zeros((2, len(tops), len(lefts), 2))
     for n, r, c, k in np.ndindex(want.shape):
         want[n, r, c, k] = summarize(x[n, tops[r] :, lefts[c] :, k][: layer.size, : layer.size])
-    expect_close("y", output(layer, x), want, "windows start `stride` apart, and partial ones are dropped.")
+    expect_close(
+        "y", output(layer, x), want, remember("windows start `stride` apart, and partial ones are dropped.")
+    )
     check_backward(layer, x, {"dx": likely})
     check_keeps_float32(layer, x)

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import TRAINING, check_backward, check_keeps_float32, output, prepared
 from minitrain import nn
 
 EVALUATION = nn.Context(training=False)
 SHAPES = pytest.mark.parametrize("shape", [(6, 3), (2, 3, 4, 3)], ids=["rows", "images"])
 LIKELY = {
-    "weight": "dγ pairs dy with x̂, not with x or y.",
-    "bias": "dβ sums dy over every axis but the last.",
-    "dx": "in training, μ and σ depend on x, which adds two terms; in evaluation they do not.",
+    "weight": remember("dγ pairs dy with x̂, not with x or y."),
+    "bias": remember("dβ sums dy over every axis but the last."),
+    "dx": remember("in training, μ and σ depend on x, which adds two terms; in evaluation they do not."),
 }
 
 
@@ -32,7 +32,7 @@ def test_training_gives_each_channel_the_mean_beta_and_a_slope_of_gamma_over_sig
         "the variance was divided by m − 1, not m.": gamma / np.sqrt(channels.var(axis=1, ddof=1) + 0.1),
         "eps belongs under the root.": gamma / (np.sqrt(variance) + 0.1),
     }
-    likely = "the statistics must be taken over every axis but the last, with self.eps."
+    likely = remember("the statistics must be taken over every axis but the last, with self.eps.")
     expect_close(
         "The slope of y against x", lines[:, 0], gamma / np.sqrt(variance + 0.1), likely, suspects=suspects
     )
@@ -64,12 +64,14 @@ def test_backward_reports_the_statistics_and_nothing_updates_them(unbiased):
     y, cache = layer.forward(x, TRAINING)
     layer.backward(np.ones_like(y), cache)
     after = [layer.running_mean.data, layer.running_var.data]
-    expect_close("The running statistics' `data`", after, before, "only the trainer may change them.")
+    expect_close(
+        "The running statistics' `data`", after, before, remember("only the trainer may change them.")
+    )
     expect_close(
         "running_mean.observed", layer.running_mean.observed, channels.mean(axis=1), "it was not set."
     )
     want, likely = (
         channels.var(axis=1, ddof=int(unbiased)),
-        "it is the variance, times m/(m−1) if `unbiased`.",
+        remember("it is the variance, times m/(m−1) if `unbiased`."),
     )
     expect_close("running_var.observed", layer.running_var.observed, want, likely)

@@ -1,10 +1,11 @@
 from convolutions import CASES, example
 
+from harness.checks import remember
 from layers import check_backward, check_keeps_float32
 
 LIKELY = {
-    "weight": "dW pairs dy with the windows of the padded x, at the same stride as forward.",
-    "bias": "db sums dy over the examples, the rows and the columns.",
+    "weight": remember("dW pairs dy with the windows of the padded x, at the same stride as forward."),
+    "bias": remember("db sums dy over the examples, the rows and the columns."),
     "dx": "overlapping windows overwrite each other instead of adding, or the padding was not cut off.",
 }
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import Stretch, check_backward, output, prepared
 from minitrain import nn
 
@@ -15,5 +15,5 @@ def test_values_and_gradients(identity):
     expect_close(
         "y", output(layer, x), through + around, suspects={"self.shortcut was not run.": through + x}
     )
-    both = "dy goes down both paths, and dx is the sum of what comes back."
+    both = remember("dy goes down both paths, and dx is the sum of what comes back.")
     check_backward(layer, x, dict.fromkeys(["dx", *layer.named_parameters()], both))

@@ -1,4 +1,4 @@
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from minitrain.optim.loss_scale import LossScale
 
 
@@ -12,7 +12,7 @@ def values(scale, steps):
 
 
 def test_an_overflow_halves_the_value_but_not_below_1():
-    likely = "the value halves, and stops at 1."
+    likely = remember("the value halves, and stops at 1.")
     expect_close(
         "The value after each overflow, from 6,", values(LossScale(6.0), "xxxx"), [3, 1.5, 1, 1], likely
     )
@@ -21,7 +21,7 @@ def test_an_overflow_halves_the_value_but_not_below_1():
 def test_each_interval_of_finite_steps_doubles_it():
     n = int(random("interval").integers(3, 9))
     want = [8] * (n - 1) + [16] * n + [32]
-    likely = f"it doubles at finite step {n} exactly, and the count then starts again."
+    likely = remember(f"it doubles at finite step {n} exactly, and the count then starts again.")
     expect_close("The value after each step", values(LossScale(8.0, n), "." * 2 * n), want, likely)
 
 

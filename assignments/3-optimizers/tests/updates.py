@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 
 STEPS = 4
 
@@ -38,7 +38,9 @@ def trajectory(rule, start, gradients, rates, decay=True):
             views = {name: array[part] for name, array in state.items()}
             rule.update(weights[part], given[part], views, lr=float(lr), count=count, decay=decay)
         expect_close("The gradient after the update", given, gradient, "it was changed in place.")
-        in_place = "assigning to a name or a dict entry makes a new array. Use -=, *=, += or [...] =."
+        in_place = remember(
+            "assigning to a name or a dict entry makes a new array. Use -=, *=, += or [...] =."
+        )
         for name, moved in {"weights": weights - start, **state}.items():
             expect(moved.any(), f"The update did not change the caller's `{name}`.", in_place)
         history.append(weights.copy())

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain.comm import ring
 
-LENGTHS = (12, 13, 2)  # Equal pieces, unequal ones, and on 3 or 4 ranks some empty ones.
+LENGTHS = (12, 13, 2, 0)  # Equal pieces, unequal ones, on 3 or 4 ranks some empty ones, and only empty ones.
 LIBRARY = "the library did the work. Use only the link's send, receive and send_receive."
 LENGTH_TAG = 99
 
@@ -35,7 +35,9 @@ class Watched:
         expect(
             length[0] == buffer.nbytes,
             f"In {self._function}, rank {source} sent {length[0]} bytes, but the buffer for them has {buffer.nbytes}.",
-            "a receive buffer must have the length and dtype of the piece that is coming, and pieces differ.",
+            remember(
+                "a receive buffer must have the length and dtype of the piece that is coming, and pieces differ."
+            ),
         )
         self.bytes_received += buffer.nbytes
         return self._mpi.Irecv(buffer, source, tag)
@@ -88,6 +90,7 @@ def check_all_gather(comm, length, in_place=False, dtype=np.float64):
     )
     likely = "a hop is missing, or a rank passes on another piece than the one that it received last."
     expect_close(f"`out` of {length} elements", out, want, likely)
+    expect_close("`shard` afterwards", shard, my_piece(comm, want), "it was used as a receive buffer.")
     check_came_by_link(watched, out.nbytes - shard.nbytes)
     return watched
 

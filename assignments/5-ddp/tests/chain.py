@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain import nn
 from minitrain.engine.grouping import make_units
 from minitrain.parallel.sharded_model import ShardedModel
@@ -27,8 +27,12 @@ def check_step(comm, busy):
         _, caches = model.forward(x, context)
         with in_step(comm, ranks, "ShardedModel.backward"):
             model.backward(dy, caches, last=number == len(busy) - 1)
-        expect(not caches, "backward left `caches` full.", "pop each one, so that its activations are freed.")
-    likely = (
+        expect(
+            not caches,
+            "backward left `caches` full.",
+            remember("pop each one, so that its activations are freed."),
+        )
+    likely = remember(
         "before_update must run on every stage, in the last round only: twice counts early rounds N times."
     )
     for name, parameter in layers.named_parameters().items():

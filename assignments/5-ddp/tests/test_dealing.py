@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain.data.batching import micro_batches
 
 
@@ -19,12 +19,12 @@ def test_micro_batch_k_goes_to_replica_k_mod_r(size, group):
             case = (
                 f"rank {rank} of {size} ({length} examples, {micro} a micro-batch, {group} rank(s) a replica)"
             )
-            likely = (
+            likely = remember(
                 "every rank needs the same number of rounds, with an empty array where it has no examples."
             )
             expect(len(got) == len(want), f"There are {len(got)} rounds for {case}, not {len(want)}.", likely)
             for number, indices in enumerate(got):
-                likely = (
+                likely = remember(
                     "micro-batches are consecutive runs of the batch, dealt in turn; none is padded or lost."
                 )
                 expect_close(f"Round {number} of {case}", indices, want[number], likely)

@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness.checks import expect, expect_close, on_ranks
+from harness.checks import expect, expect_close, on_ranks, remember
 from minitrain import nn
 from stages import in_float32
 from training import make_data, make_trainer, plain_model
@@ -47,3 +47,11 @@ def test_the_ranks_share_the_work(comm):
     total = sum(comm.all_gather_objects(sum(seen)))
     likely = "every rank runs the whole set, or the set is run once for each figure."
     expect(total == 230, f"The ranks loaded {total} examples in all, but there are 230.", likely)
+
+
+@on_ranks(2)
+def test_no_examples_give_nan(comm):
+    with np.errstate(all="ignore"):
+        result = make_trainer(comm, "ddp").evaluate()
+    is_nan = all(isinstance(result[name], float) and np.isnan(result[name]) for name in ("loss", "accuracy"))
+    expect(is_nan, f"Without test examples the result is {result}.", remember("both figures are then NaN."))

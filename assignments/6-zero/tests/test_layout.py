@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain import nn
 from minitrain.parallel.layout import FlatLayout, padded_size
 
@@ -28,7 +28,9 @@ def test_the_shards_are_equal_and_in_rank_order(ranks):
     layout = example(ranks)
     positions = np.arange(layout.size)
     for rank, want in enumerate(np.split(positions, ranks)):
-        expect_close(f"Rank {rank}'s positions", positions[layout.shard(rank)], want, "use self.shard_size.")
+        expect_close(
+            f"Rank {rank}'s positions", positions[layout.shard(rank)], want, remember("use self.shard_size.")
+        )
 
 
 def test_views_share_the_buffers_memory():
@@ -54,7 +56,9 @@ def test_overlaps_name_the_owner_of_each_position(ranks):
         got = {
             layout.parameters.index(p): [*range(span.start, span.stop)] for p, span in layout.overlaps(part)
         }
-        likely = "positions count from the start of the whole buffer, and empty overlaps are left out."
+        likely = remember(
+            "positions count from the start of the whole buffer, and empty overlaps are left out."
+        )
         expect(
             got == want, f"For {part}, the positions by parameter are {got}, but should be {want}.", likely
         )

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from harness.checks import expect, expect_close, on_ranks, random
+from harness.checks import expect, expect_close, on_ranks, random, remember
 from minitrain.parallel.gradient_norm import largest_magnitude, sum_of_squares
 from stages import in_float32
 
@@ -17,14 +17,16 @@ def pieces_of(rank):
 def test_every_rank_gets_the_global_values(comm):
     mine = pieces_of(comm.rank)
     everything = np.concatenate([piece for rank in range(comm.size) for piece in pieces_of(rank)])
-    likely = "it is the maximum of |v|, over all pieces and then, with op='max', over all ranks."
+    likely = remember("it is the maximum of |v|, over all pieces and then, with op='max', over all ranks.")
     expect_close("largest_magnitude", largest_magnitude(iter(mine), comm), -everything.min(), likely)
     want = everything @ everything
     suspects = {
         "this is the rank's own sum.": sum(piece @ piece for piece in mine),
         "this is the norm. The caller takes the root.": math.sqrt(want),
     }
-    likely = "squares add over ranks, and norms do not. `pieces` is a function: call it for each pass."
+    likely = remember(
+        "squares add over ranks, and norms do not. `pieces` is a function: call it for each pass."
+    )
     expect_close("sum_of_squares", sum_of_squares(lambda: iter(mine), comm), want, likely, suspects=suspects)
 
 
@@ -34,7 +36,11 @@ def test_one_ranks_overflow_is_infinite_on_all(comm):
         mine = [np.array([1.0, bad if comm.rank == 2 else 2.0]), np.ones(2)]
         results = largest_magnitude(iter(mine), comm), sum_of_squares(mine.__iter__, comm)
         problem = f"With a {bad} on rank 2, the two functions give {results}, but both should give inf."
-        expect(results == (math.inf, math.inf), problem, "max() can drop a NaN. Turn it into inf first.")
+        expect(
+            results == (math.inf, math.inf),
+            problem,
+            remember("max() can drop a NaN. Turn it into inf first."),
+        )
 
 
 @on_ranks(3)

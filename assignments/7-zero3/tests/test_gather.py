@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness.checks import expect, expect_close, on_ranks
+from harness.checks import expect, expect_close, on_ranks, remember
 from minitrain.parallel.zero3 import Zero3
 from stages import Bench
 
@@ -25,5 +25,8 @@ def test_unshard_attaches_the_current_weights_and_reshard_detaches_them(comm):
         expect(not any(attached), "After reshard the layers still have weights.", "they were not detached.")
         mine = bench.shard(bench.weights(step))
         expect_close(
-            "`parameters` after reshard", bench.stage.parameters, mine, "the shard must stay as it is."
+            "`parameters` after reshard",
+            bench.stage.parameters,
+            mine,
+            remember("the shard must stay as it is."),
         )

@@ -1,4 +1,4 @@
-from harness.checks import expect_close, on_ranks
+from harness.checks import expect_close, on_ranks, remember
 from minitrain.parallel.zero3 import Zero3
 from stages import Bench, check_fields
 
@@ -15,4 +15,6 @@ def test_zero_gradients_clears_only_the_gradients(comm):
     bench.stage.parameters[...] = bench.stage.gradients[...] = mine
     bench.stage.zero_gradients()
     expect_close("`gradients`", bench.stage.gradients, 0 * mine, "zero_gradients did not clear them.")
-    expect_close("`parameters`", bench.stage.parameters, mine, "zero_gradients must leave them alone.")
+    expect_close(
+        "`parameters`", bench.stage.parameters, mine, remember("zero_gradients must leave them alone.")
+    )

@@ -1,7 +1,7 @@
 from engines import check_same
 from timeline import exposed, predict
 
-from harness.checks import expect, expect_close, on_ranks
+from harness.checks import expect, expect_close, on_ranks, remember
 from minitrain import nn
 
 
@@ -21,7 +21,9 @@ def test_tied_weights_and_a_single_unit(comm):
         try:
             check_same(comm, tied, draw, stage=stage)
         except (RuntimeError, IndexError) as error:
-            likely = "in both passes a stage gathers before the one inside it, so backward is not forward reversed."
+            likely = remember(
+                "in both passes a stage gathers before the one inside it, so backward is not forward reversed."
+            )
             expect(False, f"With tied weights, a gather failed: {error!r}", likely)
 
 

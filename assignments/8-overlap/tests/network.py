@@ -67,10 +67,12 @@ class Network:
                 f"{name} ran on the main thread.", "it was called at once, or only queued until `finish`."
             )
         self.note(name, unit, "starts")
-        self.hold(self, name, unit)
+        try:
+            self.hold(self, name, unit)
+        finally:
+            self.running -= 1
         out = np.empty_like(x) if out is None else out
         out[...] = out + x if accumulate else x
-        self.running -= 1
         self.note(name, unit, "ends")
         return out
 

@@ -1,21 +1,25 @@
 import pytest
 
-from harness.checks import expect
+from harness.checks import expect, remember
 from minitrain import nn
 from minitrain.engine.grouping import ChainLink, group_links
 
 # A link is written as its parameter's name and size, "-" if it has none, and "!" if it is a unit by itself.
 # The buckets hold 10, and "|" is where the cuts should be.
 CASES = {
-    "a4 b4 | c4 d4": "a link joins the group unless that would take it past the limit.",
-    "a4 b6 | c1": "a group may be exactly as large as the limit.",
-    "a30 | b2 | c30": "a link that is too large gets a group to itself, and no group is empty.",
-    "- a30 - - | b7 -": "a link without parameters never starts a group, and no group is without parameters.",
-    "a1 | b1! - | c1 d1": "a link whose layer `is_unit` shares its group with no other weighted link.",
-    "- a1! | b1!": "links without parameters at the start join the first group.",
-    "a6 b3 a6 c1 | d1": "a parameter that is in the group already adds nothing to its size.",
-    "a30 a30": "a link that adds nothing never overflows a group.",
-    "a6 | b6 | a6 | c6": "a parameter that is in an earlier group counts in full in a later one.",
+    "a4 b4 | c4 d4": remember("a link joins the group unless that would take it past the limit."),
+    "a4 b6 | c1": remember("a group may be exactly as large as the limit."),
+    "a30 | b2 | c30": remember("a link that is too large gets a group to itself, and no group is empty."),
+    "- a30 - - | b7 -": remember(
+        "a link without parameters never starts a group, and no group is without parameters."
+    ),
+    "a1 | b1! - | c1 d1": remember(
+        "a link whose layer `is_unit` shares its group with no other weighted link."
+    ),
+    "- a1! | b1!": remember("links without parameters at the start join the first group."),
+    "a6 b3 a6 c1 | d1": remember("a parameter that is in the group already adds nothing to its size."),
+    "a30 a30": remember("a link that adds nothing never overflows a group."),
+    "a6 | b6 | a6 | c6": remember("a parameter that is in an earlier group counts in full in a later one."),
 }
 
 

@@ -1,9 +1,11 @@
+import time
 import weakref
 
 import numpy as np
-from network import Network, is_freed, slow
+import pytest
+from network import MOMENT, Network, is_freed, slow
 
-from harness.checks import expect, expect_close
+from harness.checks import expect, expect_close, remember
 from minitrain.parallel.overlap import Background
 
 
@@ -52,7 +54,9 @@ def test_finish_leaves_what_it_may():
         if unit:
             problem = "finish(leave=1) waited for the last collective too."
             network.wait(
-                ("test", 0, "goes on"), problem, "wait for the oldest, and only while too many are left."
+                ("test", 0, "goes on"),
+                problem,
+                remember("wait for the oldest, and only while too many are left."),
             )
 
     network = Network(hold)
@@ -71,31 +75,45 @@ def test_a_gradient_is_neither_copied_nor_kept():
     background, reference = Background(network), weakref.ref(x)
     background.reduce_scatter(x, out=np.ones(3))
     background.finish()
-    expect(seen == [id(x)], "The Communicator got a copy of x.", "a copy costs a whole unit's memory.")
+    expect(
+        seen == [id(x)], "The Communicator got a copy of x.", remember("a copy costs a whole unit's memory.")
+    )
     del x
     expect(is_freed(reference), "After finish, x is still alive.", "finished jobs are kept in a list.")
 
 
-def test_an_error_reaches_the_caller():
+@pytest.mark.parametrize("later", [0, 1, 3])
+def test_an_error_reaches_the_caller_also_when_later_collectives_succeed(later):
     def hold(network, name, unit):
-        raise ConnectionError
+        if unit == 0:
+            network.note("test", 0, "fails")
+            raise ConnectionError
 
-    background = Background(Network(hold))
+    network = Network(hold)
+    background = Background(network)
     try:
         background.all_reduce(np.ones(1), out=np.ones(1))
+        network.wait(("test", 0, "fails"), "all_reduce never started.", "it is only queued until `finish`.")
+        time.sleep(MOMENT)  # Its Future is done by now.
+        for _ in range(later):
+            background.reduce_scatter(np.ones(2), out=np.ones(2))
         background.finish()
     except ConnectionError:
         return
-    likely = "the error was lost on the other thread, and training would go on with a wrong gradient."
-    expect(False, "A collective raised an error, but finish did not.", likely)
+    likely = (
+        "the error was lost: a Future was dropped without asking for its result, perhaps because it was done."
+    )
+    expect(
+        False, f"A collective raised an error, but neither the {later} calls after it nor finish did.", likely
+    )
 
 
 def test_the_callers_rules_for_overflow_apply():
     seen = []
     background = Background(Network(lambda *_: seen.append(np.geterr()["over"])))
-    for rule in ("ignore", "raise"):
+    for rule, collective in (("ignore", background.all_reduce), ("raise", background.reduce_scatter)):
         with np.errstate(over=rule):
-            background.all_reduce(np.ones(1), out=np.ones(1))
+            collective(np.ones(1), out=np.ones(1))
     background.finish()
     problem = f"Two collectives were asked for under over='ignore' and 'raise', but ran under {seen}."
-    expect(seen == ["ignore", "raise"], problem, "each thread has its own np.errstate.")
+    expect(seen == ["ignore", "raise"], problem, remember("each thread has its own np.errstate."))

@@ -1,7 +1,7 @@
 import numpy as np
 from sequences import attended, check_embedding
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import check_backward, output, prepared
 from minitrain import nn
 
@@ -27,7 +27,9 @@ def test_the_mask_holds_against_any_score():
 
 def test_layernorm_on_a_constant_row_and_far_from_zero():
     layer = prepared(nn.LayerNorm(6, eps=0.01))
-    check_backward(layer, np.ones((1, 2, 6)), {"dx": "with no variance, eps is all that is left of σ."})
+    check_backward(
+        layer, np.ones((1, 2, 6)), {"dx": remember("with no variance, eps is all that is left of σ.")}
+    )
     x = random("x").normal(size=(2, 3, 6))
     likely = "mean(x²) − mean(x)² cancels. Subtract the mean first."
     expect_close("y for x + 10⁸", output(layer, x + 1e8), output(layer, x), likely, tolerance=1e-6)

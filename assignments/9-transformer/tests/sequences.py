@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from layers import TRAINING, output, prepared
 from minitrain import nn
 
@@ -21,23 +21,31 @@ def measured(function):
 def check_embedding(tokens, count, features=3):
     layer = prepared(nn.Embedding(count, features))
     hot = tokens[..., None] == np.arange(count)
-    expect_close("y", output(layer, tokens), hot @ layer.weight.data, "token t gets row t of the table.")
+    expect_close(
+        "y", output(layer, tokens), hot @ layer.weight.data, remember("token t gets row t of the table.")
+    )
 
     _, cache = layer.forward(tokens, TRAINING)
     layer.forward(0 * tokens, TRAINING)  # Another micro-batch comes in between.
     dy, gradient = random("dy").normal(size=(*tokens.shape, features)), layer.weight.grad
     gradient[...] = 1
     dx = layer.backward(dy.copy(), cache)
-    expect(layer.weight.grad is gradient, "weight.grad was replaced by another array.", "add to it in place.")
+    expect(
+        layer.weight.grad is gradient,
+        "weight.grad was replaced by another array.",
+        remember("add to it in place."),
+    )
     want, once = hot.reshape(-1, count).T @ dy.reshape(-1, features), np.zeros((count, features))
     once[tokens] = dy
     suspects = {
         "a repeated token is counted once. With repeated indices, `a[i] += b` keeps only the last.": once,
         "the gradient was overwritten. Backward must add to it.": want - 1,
     }
-    likely = "row t gets the dy of every place that has token t. Or forward kept the tokens on self."
+    likely = remember("row t gets the dy of every place that has token t. Keep the tokens in the cache.")
     expect_close("What backward added to weight.grad", gradient - 1, want, likely, suspects=suspects)
-    expect_close("dx", dx, np.zeros(tokens.shape), "tokens have no gradient: return zeros of their shape.")
+    expect_close(
+        "dx", dx, np.zeros(tokens.shape), remember("tokens have no gradient: return zeros of their shape.")
+    )
 
 
 def attended(x, heads, scale=None, visible=lambda place: place + 1, factors=None):

@@ -1,7 +1,7 @@
 import numpy as np
 from sequences import attended
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from layers import TRAINING, output
 from minitrain import nn
 from minitrain.nn.attention import merge_heads, split_heads
@@ -12,10 +12,16 @@ def test_heads_are_consecutive_columns():
     heads = np.stack(np.split(x, 3, axis=2), axis=1)
     suspects = {"a reshape alone mixes tokens with heads; swap two axes too.": x.reshape(heads.shape)}
     expect_close(
-        "split_heads", split_heads(x, 3), heads, "head h has consecutive columns.", suspects=suspects
+        "split_heads",
+        split_heads(x, 3),
+        heads,
+        remember("head h has consecutive columns."),
+        suspects=suspects,
     )
     suspects = {"a reshape alone mixes tokens with heads; swap two axes first.": heads.reshape(x.shape)}
-    expect_close("merge_heads", merge_heads(heads), x, "it must undo split_heads.", suspects=suspects)
+    expect_close(
+        "merge_heads", merge_heads(heads), x, remember("it must undo split_heads."), suspects=suspects
+    )
 
 
 def test_values():
@@ -26,7 +32,9 @@ def test_values():
             "the scores are not divided by √D.": attended(x, heads, scale=1),
             "the scores are divided by √C. D is the width of one head.": attended(x, heads, scale=12**-0.5),
         }
-        likely = "a row's weights must sum to 1 over the token itself and those before it; x is [Q | K | V]."
+        likely = remember(
+            "a row's weights must sum to 1 over the token itself and those before it; x is [Q | K | V]."
+        )
         y = output(nn.CausalAttention(heads), x)
         expect_close(f"y with {heads} head(s)", y, attended(x, heads), likely, suspects=suspects)
 
@@ -40,11 +48,14 @@ def test_dropout_falls_on_the_weights_in_training_only():
     }
     want, likely = (
         attended(x, 2, factors=keep / 0.6),
-        "`drop` goes between the softmax and the product with V.",
+        remember("`drop` goes between the softmax and the product with V."),
     )
     expect_close("y with dropout", output(layer, x), want, likely, suspects=suspects)
     expect_close(
-        "y in evaluation", output(layer, x, nn.Context(training=False)), plain, "pass `context` to `keep`."
+        "y in evaluation",
+        output(layer, x, nn.Context(training=False)),
+        plain,
+        remember("pass `context` to `keep`."),
     )
 
 

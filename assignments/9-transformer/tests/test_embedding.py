@@ -1,7 +1,7 @@
 import numpy as np
 from sequences import check_embedding, measured
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from layers import TRAINING, check_backward, check_keeps_float32, output, prepared
 from minitrain import nn
 
@@ -29,7 +29,12 @@ def test_a_large_table_in_float32_costs_only_the_rows_that_are_used():
 def test_positions_in_a_window_shorter_than_the_context():
     layer, x = prepared(nn.PositionEmbedding(6, 3)), random("x").normal(size=(2, 4, 3))
     want = np.stack([x[:, place] + layer.weight.data[place] for place in range(4)], axis=1)
-    expect_close("y", output(layer, x), want, "place l gets row l, counted from the start of the window.")
-    likely = {"weight": "every example used the same first L rows.", "dx": "a sum hands dy on as it is."}
+    expect_close(
+        "y", output(layer, x), want, remember("place l gets row l, counted from the start of the window.")
+    )
+    likely = {
+        "weight": remember("every example used the same first L rows."),
+        "dx": remember("a sum hands dy on as it is."),
+    }
     check_backward(layer, x, likely)
     check_keeps_float32(nn.PositionEmbedding(6, 3), x)

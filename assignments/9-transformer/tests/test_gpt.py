@@ -1,6 +1,6 @@
 import numpy as np
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from minitrain import nn
 from minitrain.models.transformer import gpt
 
@@ -44,9 +44,11 @@ def test_every_gradient_in_a_random_direction_and_in_float32():
             losses.append(step(model, tokens)[0])
         size = np.linalg.norm(parameter.grad)
         got, want = np.sum(parameter.grad * direction), (losses[0] - losses[1]) / 2e-6
-        likely = "later layers' gradients are right, so the fault is in this layer or in the dx that it gets."
+        likely = remember(
+            "later layers' gradients are right, so the fault is in this layer or in the dx that it gets."
+        )
         if name == "tokens.weight":
-            likely = "the table is used at both ends of the model, and each must add its share."
+            likely = remember("the table is used at both ends of the model, and each must add its share.")
         expect(abs(got - want) < 1e-5 * size, f"The slope along {name} is {got:.7g}, not {want:.7g}.", likely)
         gradient = narrow.named_parameters()[name].grad
         expect_close(f"{name}.grad in float32", gradient, parameter.grad, tolerance=1e-3)

@@ -1,7 +1,7 @@
 import numpy as np
 from sequences import measured, token_losses
 
-from harness.checks import expect, expect_close, random
+from harness.checks import expect, expect_close, random, remember
 from layers import check_backward, check_keeps_float32, output, prepared, slopes
 from minitrain import nn
 
@@ -9,10 +9,10 @@ from minitrain import nn
 def test_the_head_scores_each_token_by_its_row():
     layer, x = prepared(nn.Unembedding(nn.Embedding(7, 4))), random("x").normal(size=(2, 3, 4))
     want = np.stack([(x * row).sum(axis=2) for row in layer.weight.data], axis=2)
-    expect_close("y", output(layer, x), want, "token t's score is x times row t of the table.")
+    expect_close("y", output(layer, x), want, remember("token t's score is x times row t of the table."))
     likely = {
-        "weight": "it sums over all tokens of all windows.",
-        "dx": "y = x Wᵀ, so W is not transposed here.",
+        "weight": remember("it sums over all tokens of all windows."),
+        "dx": remember("y = x Wᵀ, so W is not transposed here."),
     }
     check_backward(layer, x, likely)
     check_keeps_float32(nn.Unembedding(nn.Embedding(7, 4)), x)
@@ -24,13 +24,15 @@ def test_the_loss_and_its_gradient():
     losses, dlogits = nn.token_cross_entropy(given, targets)
     expect_close("The logits afterwards", given, logits, "they were changed in place.")
     suspects = {"this is the sum over a window's tokens, not the mean.": each.sum(axis=1)}
-    expect_close("losses", losses, each.mean(axis=1), "there is one for each window.", suspects=suspects)
+    expect_close(
+        "losses", losses, each.mean(axis=1), remember("there is one for each window."), suspects=suspects
+    )
     want = slopes(lambda: token_losses(logits, targets).mean(axis=1).sum(), logits)
     suspects = {
         "the loss is a mean over L tokens, so its gradient is divided by L too.": want * 3,
         "it is divided by the number of windows, which is the trainer's job.": want / 2,
     }
-    likely = "each token's row is as in `cross_entropy`, with that token's target."
+    likely = remember("each token's row is as in `cross_entropy`, with that token's target.")
     expect_close("dlogits", dlogits, want, likely, suspects=suspects, tolerance=1e-5)
 
 

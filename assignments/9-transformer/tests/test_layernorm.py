@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from harness.checks import expect_close, random
+from harness.checks import expect_close, random, remember
 from layers import check_backward, check_keeps_float32, output, prepared
 from minitrain import nn
 
 SHAPES = pytest.mark.parametrize("shape", [(2, 3, 5), (4, 5)], ids=str)
 LIKELY = {
-    "weight": "γ is shared by all tokens of all examples, and multiplies the normalised x.",
-    "bias": "β is shared by all tokens of all examples.",
-    "dx": "μ and the variance depend on x too, which adds two terms; and γ differs along the row.",
+    "weight": remember("γ is shared by all tokens of all examples, and multiplies the normalised x."),
+    "bias": remember("β is shared by all tokens of all examples."),
+    "dx": remember("μ and the variance depend on x too, which adds two terms; and γ differs along the row."),
 }
 
 
@@ -27,7 +27,7 @@ def test_forward(shape):
         "`self.eps` is not used.": scaled(np.sqrt(variance + 1e-5)),
         "the statistics are over the examples, as in BatchNorm.": scaled(np.sqrt(x.var(0) + 0.1), 0),
     }
-    likely = "each token is normalised by itself, along the last axis."
+    likely = remember("each token is normalised by itself, along the last axis.")
     for context in (nn.Context(), nn.Context(training=False)):
         want = scaled(np.sqrt(variance + 0.1))
         expect_close("y", output(layer, x, context), want, likely, suspects=suspects)

@@ -11,6 +11,7 @@ from .failures import ROOT, Wrong
 from .manifest import SEED_VARIABLE, read_assignment
 
 Test = TypeVar("Test", bound=Callable[..., None])
+_LIKELY, _REMEMBER = "Likely mistake: ", "Remember: "
 
 
 def seed() -> int:
@@ -32,9 +33,21 @@ def on_ranks(*sizes: int, collectives: str = "ordered") -> Callable[[Test], Test
     return mark
 
 
+def remember(rule: str) -> str:
+    """In place of a likely mistake: something that is true, and that the code seems to break."""
+    return _REMEMBER + rule
+
+
 def expect(condition: object, problem: str, likely: str = "") -> None:
+    """`likely` describes a mistake, unless it comes from `remember`."""
     if not condition:
-        raise Wrong(f"{problem}\nLikely mistake: {likely}" if likely else problem)
+        label = "" if likely.startswith(_REMEMBER) else _LIKELY
+        raise Wrong(f"{problem}\n{label}{likely}" if likely else problem)
+
+
+def symptom(error: BaseException) -> str:
+    """A failure's message without its diagnosis, for a test that knows a better one."""
+    return str(error).partition(f"\n{_LIKELY}")[0].partition(f"\n{_REMEMBER}")[0]
 
 
 def expect_close(

@@ -64,8 +64,10 @@ def merge(
         name
         for name, statement in old.items()
         if name in theirs
-        or (not (name in others or name.endswith("__doc__") or UNWRITTEN.search(statement.text))
-        and (name not in new or statement.digest not in given))
+        or (
+            not (name in others or name.endswith("__doc__") or UNWRITTEN.search(statement.text))
+            and (name not in new or statement.digest not in given)
+        )
     }
     for name in (taken & new.keys()) - {*theirs}:
         word = name.rpartition(".")[2]
