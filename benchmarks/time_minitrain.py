@@ -34,7 +34,14 @@ def make_trainer(workload: str, steps: int, schedule: Any = None, **changes: Any
     recipe = IMAGE_RECIPES[name]
     model = recipe.model(shape, 10, settings)
     return Trainer(
-        model, images, (), settings, loss=recipe.loss, preprocess=recipe.preprocess, schedule=schedule
+        model,
+        images,
+        (),
+        settings,
+        loss=recipe.loss,
+        preprocess=recipe.preprocess,
+        schedule=schedule,
+        from_recipe=True,
     )
 
 
@@ -45,7 +52,13 @@ def _gpt_trainer(workload: str, steps: int, schedule: Any, **changes: Any) -> Tr
     windows = np.random.default_rng(0).integers(0, VOCABULARY, (GPT_BATCH * (steps + 1), context + 1))
     model = models.gpt(VOCABULARY, layers=layers, heads=heads, width=width, context=context)
     return Trainer(
-        model, (windows[:, :-1], windows[:, 1:]), (), settings, loss=nn.token_cross_entropy, schedule=schedule
+        model,
+        (windows[:, :-1], windows[:, 1:]),
+        (),
+        settings,
+        loss=nn.token_cross_entropy,
+        schedule=schedule,
+        from_recipe=True,
     )
 
 

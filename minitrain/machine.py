@@ -1,6 +1,7 @@
 """All that differs from one platform to the next, and why. docs/platforms.md says how each was checked."""
 
 import ctypes
+import itertools
 import os
 import re
 import resource
@@ -20,6 +21,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 
 def prepare_environment() -> None:
     """What must be settled before NumPy or MPI loads, so importing minitrain does it. A user's own values stay."""
+    if in_slurm_shell() and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        # The shell's variables would make MPI wait for tasks that never come. MPICH's mpirun sets its own PMI_*.
+        inherited = ("PMIX_",) if "MPI_LOCALNRANKS" in os.environ else ("PMI_", "PMIX_")
+        for name in [name for name in os.environ if name.startswith(inherited)]:
+            del os.environ[name]
     if sys.platform == "darwin":
         # Apple's BLAS, Accelerate, is out of threadpoolctl's reach.
         os.environ.setdefault("VECLIB_MAXIMUM_THREADS", "1")
@@ -96,8 +102,12 @@ def in_slurm_shell() -> bool:
         return False
     import psutil
 
-    with suppress(psutil.Error):  # The tasks of an srun typed in that shell inherit the variable too.
-        return not psutil.Process(os.getppid()).name().startswith("slurmstepd")
+    # The tasks of an srun typed in that shell inherit the variable too, but they have no terminal.
+    with suppress(psutil.Error):
+        chain = [psutil.Process(), *psutil.Process().parents()]
+        for task, parent in itertools.pairwise(chain):
+            if parent.name().startswith("slurmstepd"):
+                return task is not chain[0] and task.terminal() is not None
     return True
 
 
@@ -117,17 +127,17 @@ def available_memory(processes: int = 1) -> int:
     """
     import psutil
 
-    rooms = [int(psutil.virtual_memory().available)]
+    limits = [int(psutil.virtual_memory().available)]
     if sys.platform == "linux":  # macOS has no cgroups, and does not hold a process to these ulimits.
-        rooms += _room_in_cgroups()
+        limits += _left_in_cgroups()
         used = psutil.Process().memory_info()
         for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                rooms.append((limit - taken) * processes)
-    return max(min(rooms), 0)
+                limits.append((limit - taken) * processes)
+    return max(min(limits), 0)
 
 
-def _room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+def _left_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
     """Under the limit of this process's group and of each above it. Cached files give way, so they do not count."""
     versions = [
         (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", ("anon", "shmem")),

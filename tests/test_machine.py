@@ -94,19 +94,36 @@ def test_the_wheel_is_found_wherever_pip_put_it(monkeypatch, library):
     assert not machine.bundled_libmpi() and not machine.bundled_mpirun()
 
 
+SHELL = {"SLURM_PTY_PORT": "1", "SLURM_PROCID": "0"}
+
+
 @pytest.mark.parametrize(
-    ("env", "parent", "expected"),
+    ("env", "parents", "terminal", "kept"),
     [
-        ({"SLURM_PTY_PORT": "1", "SLURM_PROCID": "0"}, "bash", True),
-        ({"SLURM_PTY_PORT": "1", "SLURM_PROCID": "0"}, "slurmstepd", False),
-        ({"SLURM_PTY_PORT": "1", "SLURM_PROCID": "2"}, "bash", False),
-        ({"SLURM_PROCID": "0"}, "bash", False),
+        (SHELL, ["bash", "slurmstepd"], "/dev/pts/1", []),
+        (
+            SHELL | {"MPI_LOCALNRANKS": "2"},
+            ["hydra_pmi_proxy", "bash", "slurmstepd"],
+            "/dev/pts/1",
+            ["PMI_FD"],
+        ),
+        (SHELL | {"OMPI_COMM_WORLD_SIZE": "2"}, ["prterun", "bash"], "/dev/pts/1", ["PMI_FD", "PMIX_RANK"]),
+        (SHELL, ["slurmstepd"], None, ["PMI_FD", "PMIX_RANK"]),
+        (SHELL, ["wrapper.sh", "slurmstepd"], None, ["PMI_FD", "PMIX_RANK"]),
+        (SHELL | {"SLURM_PROCID": "2"}, ["bash"], None, ["PMI_FD", "PMIX_RANK"]),
+        ({"SLURM_PROCID": "0"}, ["bash"], None, ["PMI_FD", "PMIX_RANK"]),
     ],
 )
-def test_a_slurm_shell_is_told_from_a_slurm_task(monkeypatch, env, parent, expected):
-    monkeypatch.setattr(os, "environ", env)
-    monkeypatch.setattr(psutil, "Process", lambda pid: SimpleNamespace(name=lambda: parent))
-    assert machine.in_slurm_shell() is expected
+def test_only_a_slurm_shells_own_launcher_variables_are_dropped(monkeypatch, env, parents, terminal, kept):
+    def process(name):
+        return SimpleNamespace(
+            name=lambda: name, terminal=lambda: terminal, parents=lambda: map(process, parents)
+        )
+
+    monkeypatch.setattr(os, "environ", env | {"PMI_FD": "9", "PMIX_RANK": "0"})
+    monkeypatch.setattr(psutil, "Process", lambda: process("python"))
+    machine.prepare_environment()
+    assert [name for name in os.environ if name.startswith("PMI")] == kept
 
 
 def test_the_limits_of_a_cgroup_and_its_parents_count_in_both_versions():
@@ -120,7 +137,7 @@ def test_the_limits_of_a_cgroup_and_its_parents_count_in_both_versions():
             "sys/fs/cgroup/memory/slurm/job/memory.stat": "total_cache 300\ntotal_rss 100\n",
         }
     )
-    assert list(machine._room_in_cgroups(Path())) == [650, 400]
+    assert list(machine._left_in_cgroups(Path())) == [650, 400]
 
 
 @on_linux

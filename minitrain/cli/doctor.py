@@ -16,8 +16,10 @@ from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.data.folders import data_folders
 from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.errors import UsageError
+from minitrain.machine import in_slurm_shell
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+_SLURM_CURES = {"SLURM_OVERLAP", "HYDRA_LAUNCHER"}
 
 # module: (what it is for, what to install)
 _EXTRAS = {
@@ -105,6 +107,9 @@ def _mpi(timeout: float) -> Iterator[Finding]:
         else:
             works = works or mpirun
             yield Finding(OK, "2-rank job", f"with {mpirun}: two ranks met and added their numbers")
+    if library.startswith("MPICH") and in_slurm_shell() and not os.environ.keys() & _SLURM_CURES:
+        text = "in this Slurm shell, a typed mpirun waits for ever for the cores that the shell holds"
+        yield Finding(PROBLEM, "launcher", text, "export SLURM_OVERLAP=1")
     if library.startswith("Open MPI"):
         remedy = "add --oversubscribe for more ranks than cores; stop a run with SIGUSR1, not Ctrl-C"
         yield Finding(NOTE, "launcher", "Open MPI's mpirun is stricter than MPICH's", remedy)
@@ -124,7 +129,7 @@ def _equal_bits(mpirun: str, timeout: float) -> Finding:
     if differing := differing.partition("\n")[0].strip():
         remedy = "training works, but --exact does not hold here; try a NumPy built on OpenBLAS (docs/platforms.md)"
         return Finding(PROBLEM, "equal bits", f"other weights than in one process: {differing}", remedy)
-    return Finding(OK, "equal bits", "all four stages on 1, 2 and 3 ranks, in fp32 and fp64")
+    return Finding(OK, "equal bits", "DDP and ZeRO-1/2/3 on 1, 2 and 3 ranks, in fp32 and fp64")
 
 
 def _trial(mpirun: str | None, timeout: float) -> tuple[str, str]:
@@ -169,7 +174,7 @@ def _blas() -> Iterator[Finding]:
     for pool in pools:
         name = f"{pool['internal_api']} {pool['version']}"
         if pool["num_threads"] == 1:
-            yield Finding(OK, "BLAS threads", f"{name}: one thread a rank while training")
+            yield Finding(OK, "BLAS threads", f"{name}: one thread per rank while training")
         else:
             yield Finding(PROBLEM, "BLAS threads", f"{name} keeps {pool['num_threads']} threads", remedy)
 

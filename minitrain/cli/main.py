@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from minitrain import __version__
-from minitrain.cli.messages import report, tolerate_any_text, warn_in_one_line
+from minitrain.cli.messages import command_output, report
 from minitrain.cli.parser import Parser
 from minitrain.errors import RunError, UsageError
-from minitrain.streams import discard, surviving_closed_streams
+from minitrain.streams import discard
 
 COMMANDS = {
-    "tour": "train all four stages and show memory, traffic, time and hash side by side",
+    "tour": "train with DDP and ZeRO-1/2/3, and show memory, traffic, time and hash side by side",
     "report": "write one HTML page about one or more runs",
     "compare": "compare the loss curves of runs",
     "plan": "predict memory, traffic and step time for any model size and rank count",
@@ -27,9 +27,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    tolerate_any_text()
-    warn_in_one_line()
-    with surviving_closed_streams() as stdout:
+    with command_output() as stdout:
         status = _run(sys.argv[1:] if argv is None else argv)
     return status or (128 + signal.SIGPIPE if stdout.reader_left else 0)
 

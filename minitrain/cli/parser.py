@@ -15,6 +15,10 @@ _STAGES = ("ddp", "zero1", "zero2", "zero3")
 class Parser(argparse.ArgumentParser):
     """Raises instead of printing, so that a bad flag is reported in one line, by one rank."""
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.color = False  # Python 3.14 would colour the help, and commands spell escape codes out.
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 

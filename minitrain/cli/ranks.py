@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minitrain.cli.messages import report, tolerate_any_text, warn_in_one_line
+from minitrain.cli.messages import as_plain_text, command_output, report
 from minitrain.comm.supervision.signals import noting_signals
 from minitrain.errors import RunError, UsageError
-from minitrain.streams import surviving_closed_streams
 
 if TYPE_CHECKING:
     from minitrain.comm import Communicator
@@ -36,10 +35,8 @@ class _Interruption:
 
 
 def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
-    tolerate_any_text()
-    warn_in_one_line()
     interruption = _Interruption()
-    with surviving_closed_streams(), noting_signals(interruption.note):
+    with command_output(), noting_signals(interruption.note):
         from minitrain.comm import Communicator  # Only now: importing takes long enough to be interrupted.
         from minitrain.comm.supervision.mpi_init import launched_rank
 
@@ -53,7 +50,7 @@ def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
             interruption.arm()
             return command(world)
         except (UsageError, RunError, OSError) as error:
-            return _end(f"minitrain: error: {error}", report(error, quiet=True))
+            return _end(f"minitrain: error: {as_plain_text(str(error))}", report(error, quiet=True))
         except KeyboardInterrupt:
             received = signal.Signals(interruption.number or signal.SIGINT)
             return _end(f"minitrain: stopped by {received.name}", 128 + received)

@@ -36,7 +36,8 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
     from minitrain.runs.folder import CHECKPOINT
     from minitrain.runs.folder_writer import named_folder
     from minitrain.runs.resume import require_same_training
-    from minitrain.train.settings import Settings
+    from minitrain.train.guards import MissedTarget
+    from minitrain.train.settings import Settings, training_part_of
 
     parser = Parser(
         prog=f"python -m minitrain.{stage}", description=f"Train with {stage}, under mpirun or alone."
@@ -67,19 +68,16 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
         _apply_rank_count(given, world.size)
         given.setdefault("steps", None)
         settings = replace(saved, **with_one_length(given))
-        require_same_training(saved.training_part(), settings.training_part(), resume)
+        require_same_training(training_part_of(config), settings.training_part(), resume)
         restored = config if on_first_rank(world, (resume / CHECKPOINT).exists) else None
 
-    summary = recipe_trainer(settings, config=restored).fit(
-        out, overwrite=overwrite, resume=resume is not None
-    )
-    best = summary["best_test_accuracy"]
-    target = settings.target_accuracy
-    if target is None or best >= (target / 100 if target > 1 else target):
-        return 0
-    if world.rank == 0:
-        print(f"minitrain: the best accuracy, {best:.4f}, is below the target of {target:g}", file=sys.stderr)
-    return MISSED_TARGET
+    try:
+        recipe_trainer(settings, config=restored).fit(out, overwrite=overwrite, resume=resume is not None)
+    except MissedTarget as missed:
+        if world.rank == 0:
+            print(f"minitrain: {missed}", file=sys.stderr)
+        return MISSED_TARGET
+    return 0
 
 
 def _apply_rank_count(given: dict[str, Any], ranks: int) -> None:

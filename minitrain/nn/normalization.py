@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from minitrain.errors import UsageError
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.hyperparameters import plain
@@ -62,6 +63,8 @@ class BatchNorm(Layer):
         """
         x, mean, variance, training = cache
         m = x.size // x.shape[-1]
+        if training and m == 1:  # x̂ would be 0 whatever x is, and nothing before this layer could learn.
+            raise UsageError("BatchNorm needs more than one value per channel; give it a larger micro-batch")
         sigma = np.sqrt(variance + self.eps)
         centred = x - spread(mean, x)
         dbeta = channel_sum(dy)

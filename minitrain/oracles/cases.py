@@ -79,9 +79,10 @@ class Case:
             "batch_size": batch,
             # BatchNorm then sees what one replica sees, however many ranks there are.
             "micro_batch_size": batch // REPLICAS,
-            "lr_decay_every": LR_DECAY_EVERY,
             "loss_scale": FIRST_LOSS_SCALE if self.precision == "fp16" else None,
         }
+        if self.recipe == "mlp":
+            changes["lr_decay_every"] = LR_DECAY_EVERY
         if self.recipe == "haiku-resnet":
             # At the full rate so small a batch diverges, and rounding then grows a hundredfold a step.
             defaults = RECIPES[self.recipe].defaults

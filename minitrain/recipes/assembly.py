@@ -27,7 +27,7 @@ def task_trainer(task: Task, comm: Communicator | None, *, restored: bool = Fals
     """A Trainer that will be `restored` from a checkpoint needs no starting weights, which may be gone by now."""
     settings = replace(task.settings, init_from=None) if restored else task.settings
     options = {"loss": task.loss, "preprocess": task.preprocess, "comm": comm} | options
-    trainer = Trainer(task.model, task.train, task.test, settings, **options)
+    trainer = Trainer(task.model, task.train, task.test, settings, from_recipe=True, **options)
     trainer.about |= task.about | {"init_from": task.settings.init_from}
     return trainer
 

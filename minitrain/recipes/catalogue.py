@@ -7,6 +7,7 @@ from minitrain.errors import UsageError
 from minitrain.recipes.images import IMAGE_RECIPES
 from minitrain.recipes.recipe import Recipe
 from minitrain.recipes.text import GPTRecipe
+from minitrain.train import unused_settings
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
@@ -37,11 +38,9 @@ def recipe_settings(recipe: str = "mlp", **given: Any) -> Settings:
         values["lr"] *= max(values["batch_size"], 0) / declared.lr_batch_size
     if values["optimizer"] == "nesterov":
         values.setdefault("momentum", 0.9)
-    if given.get("momentum") and values["optimizer"] not in ("sgd", "nesterov"):
-        raise UsageError(f"--momentum applies to --optimizer sgd or nesterov, not {values['optimizer']}")
-    if given.keys() & {"beta1", "beta2"} and not values["optimizer"].startswith("adam"):
-        raise UsageError(f"--beta1 and --beta2 apply to Adam and AdamW, not {values['optimizer']}")
-    return Settings(recipe=recipe, **values)
+    settings = Settings(recipe=recipe, **values)
+    unused_settings.refuse(settings, unused_settings.of_settings(settings), given)
+    return settings
 
 
 def with_one_length(given: dict[str, Any]) -> dict[str, Any]:

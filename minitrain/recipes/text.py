@@ -22,7 +22,7 @@ from minitrain.validation import flag
 _SHAPE = {"layers": 4, "heads": 4, "width": 128, "context": 64}
 _DEFAULTS = _SHAPE | {
     "optimizer": "adamw", "beta2": 0.99, "weight_decay": 0.1, "clip_norm": 1.0,
-    "lr": 1e-3, "warmup_steps": 100, "schedule": "cosine", "min_lr": 1e-4,
+    "lr": 1e-3, "warmup_steps": None, "schedule": "cosine", "min_lr": 1e-4,
     "batch_size": 12, "train_steps": 2000, "evaluate_every": 250,
 }
 # fmt: on

@@ -45,6 +45,13 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Many programs have a config.json, so its presence alone does not tell."""
+    with suppress(UsageError, OSError):
+        return read_json(folder / CONFIG).keys() >= {"format_version", "stage", "batch_size"}
+    return False
+
+
 def read_records(path: Path) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl or evaluations.jsonl. A last line that a kill cut short is left out."""
     lines = _lines(path)

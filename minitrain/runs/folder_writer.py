@@ -20,10 +20,12 @@ from minitrain.runs.folder import (
     SUMMARY,
     TENSORBOARD,
     TRACE,
+    holds_a_run,
     records_up_to,
 )
 
 _LOOK_EVERY_SECONDS = 1.0
+_RUN_FILES = (SUMMARY, CHECKPOINT, TRACE, EVALUATIONS, CONFIG)
 
 
 def named_folder(name: str | Path) -> Path:
@@ -70,7 +72,13 @@ class RunFolder:
         """An old run stays until the new one first writes, so one that cannot take a step destroys nothing."""
         if not overwrite and any(path.name != CONFIG + PARTIAL for path in self.path.iterdir()):
             raise UsageError(f"{self.path} is not empty; use --resume to go on with it, or --overwrite")
-        self._has_old_run = (self.path / CONFIG).exists()
+        self._has_old_run = holds_a_run(self.path)
+        for name in () if self._has_old_run else (*_RUN_FILES, METRICS, TENSORBOARD):
+            if (path := self.path / name).is_dir() or (path.exists() and path.stat().st_size):
+                raise UsageError(
+                    f"{self.path} is no run folder, and a run would replace its {name}. --overwrite replaces "
+                    "only a run; choose another folder"
+                )
         if not self._has_old_run:
             self._clear()
 
@@ -148,11 +156,14 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Removes the files of a run, and nothing else that the folder holds."""
-        for name in (CONFIG, SUMMARY, CHECKPOINT, CHECKPOINT + PARTIAL, TRACE, EVALUATIONS):
-            (self.path / name).unlink(missing_ok=True)
+        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
         if (self.path / METRICS).exists():
             os.truncate(self.path / METRICS, 0)  # A new file would not have the lock.
-        shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
+        for name in (
+            CHECKPOINT + PARTIAL,
+            *_RUN_FILES,
+        ):  # The config is last, since it marks the rest as ours.
+            (self.path / name).unlink(missing_ok=True)
 
     def _require_same_folder(self) -> None:
         """A lock does not stop `rm -r`, and another job may have a new folder of the same name by now."""

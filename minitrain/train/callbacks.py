@@ -28,6 +28,7 @@ class Training(Protocol):
     metrics: dict[str, Metric]
     callbacks: list["Callback"]
     about: dict[str, Any]
+    unused: dict[str, str]
     steps_per_epoch: int
     total_steps: int
     stop_requested: bool
@@ -46,7 +47,9 @@ class Training(Protocol):
 
     def load(self, path: str | Path, last_step: int | None = None) -> None: ...
 
-    def fingerprint(self) -> str: ...
+    def keep_defaults_of(self, saved: dict[str, Any]) -> None: ...
+
+    def fingerprints(self) -> dict[str, Any]: ...
 
 
 class Callback:

@@ -4,7 +4,7 @@ import shlex
 import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,14 +15,14 @@ from minitrain.runs import resume
 from minitrain.runs.folder import CHECKPOINT, SUMMARY, TRACE, read_config
 from minitrain.runs.folder_writer import RunFolder, named_folder, new_folder
 from minitrain.streams import surviving_closed_streams
-from minitrain.train import guards, memory_check
+from minitrain.train import batch_statistics, guards, memory_check, same_run
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.reporting import records, tensorboard
 from minitrain.train.reporting.display import Display
 from minitrain.train.reporting.measurements import Measurements
 from minitrain.train.reporting.warnings import Warnings
 from minitrain.train.run_folder_callbacks import Checkpoints, Logs
-from minitrain.train.settings import training_part_of
+from minitrain.train.settings import Settings
 
 
 class Fit:
@@ -33,7 +33,7 @@ class Fit:
             raise UsageError("resuming needs the run's folder")
         if trainer.engine.position.step:
             raise UsageError("this Trainer has trained already; make a new one, and resume its run folder")
-        self.trainer, self.settings, self.comm = trainer, trainer.settings, trainer.engine.bookkeeping
+        self.trainer, self.comm = trainer, trainer.engine.bookkeeping
         self.out = None if out is None else named_folder(out)
         self.overwrite, self.resume = overwrite, resume
         self.last_step = trainer.total_steps if self.settings.steps is None else self.settings.steps
@@ -48,6 +48,10 @@ class Fit:
         self.evaluated_step: int | None = None
 
     @property
+    def settings(self) -> Settings:
+        return self.trainer.settings
+
+    @property
     def step(self) -> int:
         return self.trainer.engine.position.step
 
@@ -57,17 +61,26 @@ class Fit:
         with surviving_closed_streams(), ExitStack() as stack, memory_check.explaining_memory_errors():
             stack.callback(setattr, trainer, "callbacks", self.users)
             stack.enter_context(noting_signals(lambda number: setattr(trainer, "signal", number)))
-            trainer.fingerprint()
+            trainer.fingerprints()
+            if self.resume:
+                self._keep_defaults()
             with self.comm.without_deadline():
-                self.expected = memory_check.require_room(trainer) if self.last_step else None
+                self.expected = memory_check.require_memory(trainer) if self.last_step else None
                 self.path = on_first_rank(self.comm, lambda: self._open_folder(stack))
             if self.resume:
                 self._restore()
                 if summary := self._finished_before():
-                    return summary
+                    return guards.require_target(trainer, summary)
             self._start(stack)
             self._take_steps()
-            return self._finish()
+            return guards.require_target(trainer, self._finish())
+
+    def _keep_defaults(self) -> None:
+        """A default that depends on the job stays as the run's first job chose it."""
+        config = on_first_rank(self.comm, lambda: read_config(cast(Path, self.out)))
+        if batch_statistics.has_batch_statistics(self.trainer.model):  # Earlier versions did not store it.
+            config["micro_batch_size"] = Settings.from_config(config).micro_batch_on(config.get("ranks", 1))
+        self.trainer.keep_defaults_of(config)
 
     def _open_folder(self, stack: ExitStack) -> Path:
         if self.settings.tensorboard:
@@ -75,8 +88,6 @@ class Fit:
         self.display = stack.enter_context(closing(Display(self.settings, self.last_step)))
         label = f"{self.settings.recipe or 'model'}-{self.settings.stage}"
         path = new_folder(label) if self.out is None else self.out
-        if self.resume:
-            read_config(path)  # Refuse before a missing folder is created.
         self.folder = stack.enter_context(closing(RunFolder(path)))
         if not self.resume:
             guards.require_source_elsewhere(self.settings, path)
@@ -86,10 +97,10 @@ class Fit:
     def _restore(self) -> None:
         """Put the Trainer where the folder's checkpoint is. Nothing on disk changes."""
         config = on_first_rank(self.comm, lambda: read_config(self.path))
-        resume.require_same_training(training_part_of(config), self.settings.training_part(), self.path)
+        same_run.require_same_settings(self.trainer, config, self.path)
         rule = self.trainer.engine.optimizer.describe()
         resume.require_same_optimizer(config.get("optimizer_details"), rule, self.path)
-        if config.get("data_fingerprint") != self.trainer.fingerprint():
+        if not same_run.has_same_data(self.trainer, config):
             raise UsageError(
                 f"the data has changed since the run in {self.path} began: its fingerprint differs"
             )
@@ -186,6 +197,7 @@ class Fit:
         if self.trainer.engine.loads != self.loads_before:  # Say, a callback has put the best weights back.
             self.checkpoints.save(self.trainer, again=True)
             self.evaluations.append(self._evaluation())
+        guards.require_convergence(self.trainer, self.evaluations[-1])
         summary = records.summary_of(self.trainer, self.evaluations, self.measurements)
         trace = self.measurements.trace() if self.settings.trace else None
 

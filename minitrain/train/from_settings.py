@@ -9,6 +9,7 @@ from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
 from minitrain.meter.formulas import Workload
 from minitrain.optim import SGD, Adam, AdamW, Optimizer, schedules
+from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
 from minitrain.train.examples import Examples
 from minitrain.train.settings import Settings
 
@@ -16,6 +17,7 @@ _ENGINE_SETTINGS = (
     *("stage", "precision", "seed", "exact", "bucket_size", "recompute", "overlap"),
     *("clip_norm", "ema", "loss_scale", "tp_size", "pp_size", "pipeline", "slices"),
 )
+_LONGEST_WARMUP = 100
 ENDING_SCHEDULES = {
     "piecewise": schedules.piecewise,
     "cosine": schedules.cosine,
@@ -57,9 +59,25 @@ def own_rules(optimizer: Optimizer | None, schedule: object) -> dict[str, Any]:
     return own | {"own": list(own)} if own else {}
 
 
+def open_defaults(
+    model: nn.Layer, settings: Settings, examples: int, steps: int, ranks: int
+) -> dict[str, int]:
+    """Values for the settings that were left open and change the result, so that a resumed run must keep them."""
+    values = {}
+    if settings.warmup_steps is None:
+        values["warmup_steps"] = warmup_steps(settings, steps)
+    if settings.micro_batch_size is None and has_batch_statistics(model):
+        values["micro_batch_size"] = default_micro_batch(settings, examples, ranks)
+    return values
+
+
 def l2_strength(settings: Settings) -> float:
     """AdamW decays the weights itself. For the others, weight decay is an L2 term in the loss."""
     return 0.0 if settings.optimizer == "adamw" else settings.weight_decay
+
+
+def warmup_steps(settings: Settings, total: int) -> int:
+    return min(total // 10, _LONGEST_WARMUP) if settings.warmup_steps is None else settings.warmup_steps
 
 
 def learning_rate(settings: Settings, updates: int, total: int) -> float:
@@ -67,7 +85,7 @@ def learning_rate(settings: Settings, updates: int, total: int) -> float:
 
     The rate climbs for `warmup_steps`, and the schedule then has the rest of the `total`, to fall to `min_lr`.
     """
-    warmup, floor = settings.warmup_steps, settings.min_lr
+    warmup, floor = warmup_steps(settings, total), settings.min_lr
     if updates < warmup:
         return settings.lr * (updates + 1) / (warmup + 1)
     if settings.schedule == "constant":

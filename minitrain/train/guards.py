@@ -1,20 +1,19 @@
-"""What the Trainer refuses or warns of, kept out of the way of the step."""
+"""What the Trainer refuses, kept out of the way of the step."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.comm.shared_errors import on_first_rank
 from minitrain.engine.guards.ranks import first_difference, require_agreement
-from minitrain.errors import UsageError, warn
+from minitrain.errors import RunError, UsageError, warn
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.runs.folder import CHECKPOINT, checkpoint_path
-from minitrain.runs.resume import require_same_training
+from minitrain.train.callbacks import Record, Training
 from minitrain.train.examples import Examples
-from minitrain.train.settings import Settings, training_part_of
+from minitrain.train.settings import Settings
 
 _MAY_DIFFER_BY_RANK = ("data", "test_data", "init_from", "timeout", "log_every", "tensorboard")
 _SAMPLED = 64  # Examples that the ranks compare.
@@ -32,21 +31,13 @@ def check_start(
         samples[f"the number of {name} examples"] = examples.count
         samples[f"a hash of the {name} examples"] = examples.fingerprint(examples.count // _SAMPLED + 1)[:8]
     difference = first_difference(comm, samples)
-    if comm.rank == 0 and difference:
-        warn(
+    if difference:
+        raise UsageError(
             f"the ranks' data differ: {difference}. Give every rank the whole set: the Trainer deals each batch "
             "out, so with a part on each rank most examples are not seen in an epoch"
         )
-    if comm.rank == 0 and own is not None:
-        _check_decay(settings, own)
-
-
-def _check_decay(settings: Settings, own: Optimizer) -> None:
     decay, its_own = settings.weight_decay, getattr(own, "weight_decay", 0)
-    if decay and settings.optimizer == "adamw" and its_own != decay:
-        applies = f"only its own weight decay of {its_own} applies" if its_own else "no weight decay applies"
-        warn(f"{own!r} takes the place of the settings' adamw, so {applies}, not their {decay}")
-    elif decay and settings.optimizer != "adamw" and its_own:
+    if comm.rank == 0 and decay and its_own and settings.optimizer != "adamw":
         warn(
             f"the weights decay twice: by {its_own} in {own!r}, and by the settings' weight_decay of {decay}, as an "
             "L2 term in the loss. Drop one of them"
@@ -66,24 +57,40 @@ def require_a_batch(settings: Settings, examples: int) -> None:
         )
 
 
-def data_fingerprint(train: Examples, test: Examples, comm: Communicator) -> str:
-    with comm.without_deadline():
-        return on_first_rank(comm, lambda: train.fingerprint() + test.fingerprint())
-
-
-def require_same_run(
-    state: dict[str, Any], settings: Settings, fingerprint: str, last_step: int | None, path: Path
-) -> None:
-    """Whether a checkpoint's `state` is of this training. One that a bare Engine wrote cannot say."""
-    if "settings" in state:
-        require_same_training(training_part_of(state["settings"]), settings.training_part(), path)
-    if state.get("data_fingerprint", fingerprint) != fingerprint:
-        raise UsageError(f"{path} is from a run on other data")
-    if last_step is not None and (step := state["position"]["step"]) > last_step:
-        raise UsageError(
-            f"the run in {path.parent} is at step {step}, past its end at step {last_step}; "
-            f"give more --steps or {'--train-steps' if settings.train_steps else '--epochs'}"
+def require_convergence(trainer: Training, evaluation: Record) -> None:
+    """At the end of a run, so that one whose weights are of no use does not count as finished."""
+    position, scale = trainer.engine.position, trainer.engine.loss_scale
+    advice = "a lower --lr, --clip-norm, or a wider --precision"
+    if position.step and position.step >= trainer.total_steps and not position.updates:
+        cause = (
+            f"no step updated the weights: in all {position.step}, the loss or its gradient was not finite"
         )
+        if scale and scale.value > 1:
+            advice = f"a --loss-scale below {scale.value:.3g}, or a wider --precision"
+    elif trainer.test_examples.count:
+        if math.isfinite(evaluation["loss"]):
+            return
+        cause = (
+            "the last test loss is not finite: the run has diverged, or the test set holds NaN or infinity"
+        )
+    elif position.step and position.hopeless_steps >= min(2, position.step / 2):  # One may be a bad example.
+        cause = f"the run has diverged: its last {position.hopeless_steps} step(s) were not finite"
+    else:
+        return
+    raise RunError(f"{cause}. Try {advice}")
+
+
+class MissedTarget(RunError):
+    """The run has finished and is saved, but its best accuracy is below `target_accuracy`."""
+
+
+def require_target(trainer: Training, summary: Record) -> Record:
+    target, best = trainer.settings.target_accuracy, summary["test_accuracy"]
+    if trainer.metrics["accuracy"].direction == "higher":  # Otherwise the last one counts.
+        best = summary["best_test_accuracy"]
+    if target is not None and not best >= (target / 100 if target > 1 else target):
+        raise MissedTarget(f"the best accuracy, {best:.4f}, is below the target of {target:g}")
+    return summary
 
 
 def require_source_elsewhere(settings: Settings, out: Path) -> None:

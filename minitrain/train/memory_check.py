@@ -38,7 +38,7 @@ def explaining_memory_errors() -> Iterator[None]:
         ) from error
 
 
-def require_room(trainer: Training) -> Activations | None:
+def require_memory(trainer: Training) -> Activations | None:
     """Collective. Returns what an example takes on this rank, if that is known.
 
     The model state is in place by now, so only the batches count.
@@ -58,7 +58,7 @@ def require_room(trainer: Training) -> Activations | None:
         return [e.kept * in_flight(schedule, s, settings.pp_size, rounds) + e.recomputed for e, s in known]
 
     def require(examples: int, sizes: list[float], advised: list[float], advice: str) -> None:
-        """`sizes` are each rank's bytes an example, now and once the advice is taken."""
+        """`sizes` are each rank's bytes per example, now and once the advice is taken."""
         sharing, largest = comm.ranks_on_machine, [each.largest for each, _ in known]
         available = available_memory(sharing)
         needed = examples * (fmean(sizes) + _FEWEST_TEMPORARIES * fmean(largest)) * sharing

@@ -1,4 +1,4 @@
-"""What is measured of the outputs besides the loss: one value an example, reported as a mean."""
+"""What is measured of the outputs besides the loss: one value per example, reported as a mean."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -16,12 +16,18 @@ _TAKEN = ("step", "epoch", "loss", "lr", "gradient_norm", "loss_scale", "skipped
 
 @dataclass(frozen=True)
 class Metric:
-    """`score(outputs, targets)` gives one value an example."""
+    """`score(outputs, targets)` gives one value per example. Without `lower_is_better`, no value is the best."""
 
     score: Score
-    lower_is_better: bool = False
+    lower_is_better: bool | None = None
+
+    @property
+    def direction(self) -> str | None:
+        return None if self.lower_is_better is None else "lower" if self.lower_is_better else "higher"
 
     def best(self, values: Iterable[float | None]) -> float:
+        if self.direction is None:
+            return math.nan
         known = [value for value in values if value is not None and not math.isnan(value)]
         return (min if self.lower_is_better else max)(known, default=math.nan)
 
@@ -40,4 +46,7 @@ def named_metrics(first: Score | Metric, others: Mapping[str, Score | Metric]) -
         if not isinstance(name, str) or name in _TAKEN or name.startswith("ema_"):
             raise UsageError(f"a metric cannot be named {name!r}: the logs need that name")
     every = {"accuracy": first, **others}
-    return {name: metric if isinstance(metric, Metric) else Metric(metric) for name, metric in every.items()}
+    return {
+        name: metric if isinstance(metric, Metric) else Metric(metric, False if metric is accuracy else None)
+        for name, metric in every.items()
+    }

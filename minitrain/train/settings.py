@@ -84,7 +84,7 @@ class Settings:
     beta2: float = 0.999
     weight_decay: float = 0.0
     schedule: str = "constant"
-    warmup_steps: int = 0
+    warmup_steps: int | None = 0  # None: a tenth of the run, and at most 100.
     min_lr: float = 0.0
     lr_decay_every: int = 100
     clip_norm: float | None = None
@@ -110,7 +110,7 @@ class Settings:
     tensorboard: bool = False
     target_accuracy: float | None = None
 
-    # These choose a recipe's model and data. A Trainer that is handed its own only records them.
+    # All from here on choose a recipe's model and data. A Trainer that is handed its own refuses them.
     recipe: str | None = None
     data: str | None = None
     test_data: str | None = None
@@ -129,7 +129,7 @@ class Settings:
         for check, names in _CHECKS.items():
             for name in names:
                 value = getattr(self, name)
-                if value is not None or getattr(Settings, name) is not None:
+                if value is not None or (getattr(Settings, name) is not None and name != "warmup_steps"):
                     self._set(
                         name, check(flag(name), 0 if value is None and name in _NONE_IS_ZERO else value)
                     )
@@ -198,4 +198,6 @@ class Settings:
 def training_part_of(saved: dict[str, Any]) -> dict[str, Any]:
     """What a resumed run must keep of a config.json or a checkpoint's settings, however old they are."""
     kept = Settings.from_config(saved).training_part()
+    if kept["micro_batch_size"] is None:  # It went with the number of ranks, so it is free.
+        del kept["micro_batch_size"]
     return {name: value for name, value in kept.items() if name not in saved.get("own", ())}

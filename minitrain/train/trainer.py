@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.parallel.vocabulary import split_cross_entropy
-from minitrain.train import from_settings, guards
+from minitrain.train import batch_statistics, from_settings, guards, same_run, unused_settings
 from minitrain.train.callbacks import Callback, listed
 from minitrain.train.examples import Collate, Examples
 from minitrain.train.fit import Fit
@@ -45,8 +46,11 @@ class Trainer:
         schedule: Callable[[int], float] | None = None,
         callbacks: Iterable[Callback] = (),
         comm: Communicator | None = None,
+        from_recipe: bool = False,
     ) -> None:
         self.settings = settings = settings or Settings()
+        self.unused = {} if from_recipe else unused_settings.of_program(settings, optimizer, schedule)
+        unused_settings.refuse(settings, self.unused, given=self.unused)
         self.comm = comm or Communicator(settings.collectives, timeout=settings.timeout)
         self.model = model
         # Only our own loss and metric know how to do without whole logits.
@@ -60,17 +64,21 @@ class Trainer:
             self.train_examples.count, settings.batch_size, settings.drop_last
         )
         self.total_steps = settings.train_steps or settings.epochs * self.steps_per_epoch
-        self._schedule = schedule or (
-            lambda updates: from_settings.learning_rate(settings, updates, self.total_steps)
+        self._defaults = from_settings.open_defaults(
+            model, settings, self.train_examples.count, self.total_steps, self.comm.size
         )
-        self.about = from_settings.own_rules(
-            optimizer, schedule
-        )  # What config.json holds besides the settings.
+        self.keep_defaults_of(self._defaults)
+        settings = self.settings
+        self._schedule = schedule or (
+            lambda updates: from_settings.learning_rate(self.settings, updates, self.total_steps)
+        )
+        self.about = from_settings.own_rules(optimizer, schedule)  # For config.json, beside the settings.
         self.stop_requested = False
         self.signal = self.agreed_signal = 0  # One that asks to stop: this rank's, and any rank's.
-        self._fingerprint = ""
+        self._fingerprints: dict[str, Any] = {}
 
         guards.check_start(settings, self.train_examples, self.test_examples, loss, optimizer, self.comm)
+        batch_statistics.require_several_values(model, settings, self.train_examples)
         self.engine = from_settings.make_engine(
             model, settings, optimizer, self.comm, self.train_examples, split
         )
@@ -176,25 +184,22 @@ class Trainer:
         return self.engine.gradients()
 
     def save(self, path: str | Path) -> None:
-        self.engine.save(
-            path, {"settings": self.settings.training_part(), "data_fingerprint": self.fingerprint()}
-        )
+        self.engine.save(path, same_run.identity(self))
 
     def load(self, path: str | Path, last_step: int | None = None) -> None:
         """Go on from what `save` or `fit` wrote, if it is the same training, and not past `last_step`."""
-        fingerprint = self.fingerprint()
-        self.engine.load(
-            path,
-            lambda state: guards.require_same_run(state, self.settings, fingerprint, last_step, Path(path)),
-        )
+        self.fingerprints()
+        self.engine.load(path, lambda state: same_run.require_same_run(self, state, last_step, Path(path)))
 
-    def fingerprint(self) -> str:
-        """Of the data, as rank 0 has it."""
-        self._fingerprint = self._fingerprint or self.about.get("data_fingerprint", "")
-        self._fingerprint = self._fingerprint or guards.data_fingerprint(
-            self.train_examples, self.test_examples, self._bookkeeping
-        )
-        return self._fingerprint
+    def keep_defaults_of(self, saved: dict[str, Any]) -> None:
+        """Take the settings that the user left open from the `saved` settings of a run."""
+        kept: dict[str, Any] = {name: saved[name] for name in self._defaults if saved.get(name) is not None}
+        self.settings = replace(self.settings, **kept)
+
+    def fingerprints(self) -> dict[str, Any]:
+        """Hashes of the data, made once."""
+        self._fingerprints = self._fingerprints or same_run.fingerprints(self)
+        return self._fingerprints
 
     def _examples(self, source: Any, limit: int | None) -> Examples:
         """More examples, collated and scaled like those for training."""

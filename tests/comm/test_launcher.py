@@ -60,8 +60,36 @@ def test_a_scheduler_that_starts_separate_jobs_is_noticed():
 
 
 def test_one_process_in_an_interactive_slurm_shell_trains():
-    job = alone(SLURM_STEP_NUM_TASKS="4", SLURM_PROCID="0", SLURM_PTY_PORT="40000")
+    job = alone(
+        SLURM_STEP_NUM_TASKS="4",
+        SLURM_PROCID="0",
+        SLURM_PTY_PORT="40000",
+        PMI_RANK="0",
+        PMI_SIZE="4",
+        PMIX_RANK="0",
+    )
     assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.skipif("openmpi" in sys.prefix, reason="Open MPI speaks PMIx")
+def test_pmix_is_refused_with_the_bundled_mpich():
+    job = alone(PMIX_RANK="0", SLURM_PROCID="0")
+    assert job.returncode == 2 and "--mpi=pmi2" in job.stderr
+
+
+def test_a_job_that_we_start_in_a_slurm_job_does_not_go_through_srun():
+    srun = Path("srun").absolute()
+    srun.write_text("#!/bin/sh\nexit 1\n")
+    srun.chmod(0o755)
+    slurm = {
+        "SLURM_JOBID": "1",
+        "SLURM_NODELIST": "localhost",
+        "SLURM_NNODES": "1",
+        "SLURM_TASKS_PER_NODE": "2",
+    }
+    env = slurm | {"PATH": f"{srun.parent}{os.pathsep}{os.environ['PATH']}"}
+    job = run_ranks(2, ["-c", "print('here')"], env=env, timeout=PATIENCE)
+    assert job.stdout.count("here") == 2, job.stderr
 
 
 def test_the_wheels_library_is_loaded_where_mpi4py_would_not_look():

@@ -283,7 +283,7 @@ def told(world):
         ("initialiser", "error", "the checksum of b.weight"),
         ("rate", "error", "lr is 0.1 on rank 0, but 0.2 on rank 1"),
         ("weights", "error", "the checksum of slip.gain"),
-        ("data", "warning", "the ranks' data differ"),
+        ("data", "error", "the ranks' data differ"),
         ("same examples", "warning", "every rank passed the same examples"),
         ("opaque", "warning", "nn.Chain"),
         (

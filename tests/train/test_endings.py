@@ -122,9 +122,10 @@ def hand_on(run):
     return said
 
 
-def test_a_run_in_which_no_step_updated_is_warned_of_wherever_it_is_used():
-    with pytest.warns(UsageWarning, match="no step updated the weights: all 5 were skipped"):
-        assert train("--precision fp16 --loss-scale 1e30 --steps 5 --out run") == 0
+def test_a_run_in_which_no_step_updated_fails_and_is_warned_of_wherever_it_is_used():
+    with pytest.warns(UsageWarning, match="no step has updated the weights yet: all 2 were skipped"):
+        assert train("--precision fp16 --loss-scale 1e30 --steps 2 --out run") == 0
+    assert main("ddp", ["--resume", "run", "--steps", "5"]) == 1
     assert all("all 5 steps of run were skipped" in said for said in hand_on("run"))
 
 

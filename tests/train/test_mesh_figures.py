@@ -79,7 +79,7 @@ def test_the_banner_says_who_holds_what(found):
     summary, printed = found["tp and pp"]
     assert summary["mesh"] == {"data": 1, "pipeline": 2, "tensor": 2}
     held = summary["memory_bytes"][0]["parameters"] // 4
-    assert f"Mesh: TP 2 × PP 2\n  Stage 0: tokens to block1, {held:,} parameters" in printed
+    assert f"Mesh: TP 2 × PP 2\n  Pipeline stage 0: tokens to block1, {held:,} parameters" in printed
     assert "Replicated, not split: positions, block*.attention.branch.norm," in printed
     assert "Mesh" not in found["dp"][1] and "Replicated" not in found["dp and pp"][1]
 

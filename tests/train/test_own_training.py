@@ -184,7 +184,7 @@ def test_an_optimiser_of_ones_own_is_recorded_and_checked(capsys):
 def test_it_is_said_which_decay_applies():
     with pytest.warns(UserWarning, match="decay twice"):
         trainer(options={"optimizer": optim.AdamW(0.1)}, weight_decay=0.1)
-    with pytest.warns(UserWarning, match="no weight decay applies"):
+    with pytest.raises(UsageError, match="has no effect"):
         trainer(options={"optimizer": optim.Adam()}, optimizer="adamw", weight_decay=0.5)
 
 

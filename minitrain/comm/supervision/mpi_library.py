@@ -18,6 +18,16 @@ def start_mpi(timeout: float = math.inf) -> Any:
     library = library_name()
     if "OMPI_COMM_WORLD_SIZE" in os.environ and library.startswith("MPICH"):
         raise _mismatch("Open MPI's mpirun", library)
+    if (
+        "PMIX_RANK" in os.environ
+        and "PMI_RANK" not in os.environ
+        and library.startswith("MPICH")
+        and bundled_libmpi()
+    ):
+        raise UsageError(
+            "this job was started through PMIx, which the bundled MPICH does not speak. Start it with "
+            "`srun --mpi=pmi2`, or set MPI4PY_LIBMPI to the cluster's own libmpi"
+        )
     if not mpi.Is_initialized():
         initialize(mpi, timeout)
     # Otherwise N processes would each train alone, believing themselves the whole job.

@@ -20,6 +20,8 @@ _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+# In a Slurm job MPICH would start its ranks with srun, which waits for ever for the cores of the caller's step.
+_MPICH = {"HYDRA_LAUNCHER": "fork"}
 
 
 def find_mpirun() -> str:
@@ -43,7 +45,7 @@ def start_command(
 ) -> subprocess.Popen[str]:
     return subprocess.Popen(
         list(map(str, command)),
-        env={**_OPEN_MPI, **os.environ, **(env or {})},
+        env={**_OPEN_MPI, **_MPICH, **os.environ, **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from minitrain.comm.supervision.mpi_init import under_mpirun
+from minitrain.errors import printable
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.reporting.measurements import Measurements
 from minitrain.train.reporting.mesh_summary import layer_range, mesh_label, replicated_names
@@ -25,7 +26,7 @@ class Display(Callback):
         from tqdm import tqdm
 
         self._measurements = measurements
-        settings, ranks, step = self._settings, config["ranks"], trainer.engine.position.step
+        settings, ranks, step = trainer.settings, config["ranks"], trainer.engine.position.step
         length = "train_steps" if settings.train_steps else "epochs"
         always = ("optimizer", "lr", "schedule", "precision", "batch_size", length, "seed")
         if "optimizer" in config.get("own", ()):
@@ -84,7 +85,7 @@ class Display(Callback):
     def say(self, line: str) -> None:
         if self._bar is not None:
             self._bar.clear()
-        print(line, flush=True)
+        print(*map(printable, line.split("\n")), sep="\n", flush=True)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -94,9 +95,9 @@ class Display(Callback):
     def _show_placement(self, mesh: dict[str, int], placement: dict[str, Any]) -> None:
         self.say(f"Mesh: {mesh_label(mesh)}")
         for number, stage in enumerate(placement["stages"]):
-            holder = f"Stage {number}" if mesh["pipeline"] > 1 else "All layers"
+            holder = f"Pipeline stage {number}" if mesh["pipeline"] > 1 else "All layers"
             self.say(
-                f"  {holder}: {layer_range(stage['layers'])}, {stage['parameters']:,} parameters a rank before ZeRO"
+                f"  {holder}: {layer_range(stage['layers'])}, {stage['parameters']:,} parameters per rank before ZeRO"
             )
         if mesh["tensor"] > 1:
             self.say(f"  Replicated, not split: {replicated_names(placement)}")

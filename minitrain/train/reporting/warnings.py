@@ -1,6 +1,4 @@
-"""Warnings about a run that goes on, or ends with status 0, but is probably not what was meant."""
-
-import math
+"""Warnings about a run that does what was asked, which is probably not what was meant."""
 
 from minitrain.errors import warn
 from minitrain.train import from_settings
@@ -15,9 +13,11 @@ class Warnings(Callback):
 
     def on_start(self, trainer: Training) -> None:
         settings, length = trainer.settings, trainer.total_steps
-        ends = settings.schedule in from_settings.ENDING_SCHEDULES and "schedule" not in trainer.about.get(
-            "own", ()
-        )
+        ends = settings.schedule in from_settings.ENDING_SCHEDULES
+        if (settings.warmup_steps or 0) >= length > 0:
+            warn(
+                f"the run of {length} steps ends within its {settings.warmup_steps} --warmup-steps, below --lr"
+            )
         if ends and self._last_step > length:
             rate = from_settings.learning_rate(settings, self._last_step - 1, length)
             warn(
@@ -28,13 +28,4 @@ class Warnings(Callback):
 
     def on_end(self, trainer: Training, summary: Record) -> None:
         if summary["steps"] and summary["skipped_steps"] == summary["steps"]:
-            scale = trainer.engine.loss_scale
-            advice = (
-                f"a --loss-scale below {scale.value:.3g}" if scale and scale.value > 1 else "a lower --lr"
-            )
-            warn(
-                f"no step updated the weights: all {summary['steps']} were skipped, since the loss or its "
-                f"gradient was not finite. Try {advice}, or a wider --precision"
-            )
-        elif summary["test_examples"] and not math.isfinite(summary["test_loss"]):
-            warn("the last test loss is not finite: the run has diverged, or the test set has such values")
+            warn(f"no step has updated the weights yet: all {summary['steps']} were skipped")
