@@ -12,6 +12,8 @@ from minitrain.nn.parameter import Parameter
 class Embedding(Layer):
     """A table with a row for each token. `weight` is (count, features), and starts as N(0, 1)."""
 
+    is_tokenwise = True
+
     def __init__(self, count: int, features: int, *, weight_init: init.Initializer | None = None) -> None:
         self.weight = Parameter((count, features), weight_init or init.normal(1), torch_axes=(0, 1))
 
@@ -35,6 +37,8 @@ class Embedding(Layer):
 
 class PositionEmbedding(Layer):
     """Attention ignores order, so each place adds a vector of its own. `weight` is (context, features)."""
+
+    is_tokenwise = True
 
     def __init__(self, context: int, features: int, *, weight_init: init.Initializer | None = None) -> None:
         self.weight = Parameter((context, features), weight_init or init.normal(1), torch_axes=(0, 1))
@@ -64,6 +68,8 @@ class PositionEmbedding(Layer):
 
 class Unembedding(Layer):
     """Scores each token by its row of `embedding`, whose weight it shares (Press and Wolf, 2017)."""
+
+    is_tokenwise = True
 
     def __init__(self, embedding: Embedding) -> None:
         self.weight = embedding.weight

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -41,6 +41,7 @@ class Context:
     # (N, L) or (1, L): each token's place in its document. None stands for 0, 1, 2, …
     positions: Array | None = None
     kv_cache: KVCache | None = None  # When sampling: what attention keeps of the tokens before `places`.
+    ring: Any = None  # Under context parallelism: how attention reaches the rest of the window.
     loss_terms: dict[tuple[str, int], LossTerm] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
@@ -108,6 +109,8 @@ class Layer:
     is_unit = False
     # Set on a layer without weights whose every output depends on the input in the same place alone.
     is_elementwise = False
+    # Set on a layer that treats each token of x (N, L, …) alone, so that it can run on a part of a window.
+    is_tokenwise = False
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """Return the output, and the cache that `backward` will need. Changes no state."""

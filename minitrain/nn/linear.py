@@ -11,6 +11,8 @@ from minitrain.nn.parameter import Parameter
 class Linear(Layer):
     """`weight` is (in, out) and `bias` is (out,). Both start as U(±1/√in) unless initialisers are given."""
 
+    is_tokenwise = True
+
     def __init__(
         self,
         in_features: int,

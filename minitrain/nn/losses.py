@@ -74,6 +74,8 @@ def nll(log_probabilities: Array, labels: Array) -> tuple[Array, Array]:
 class LogSoftmax(Layer):
     """Followed by `nll`, this is `cross_entropy` in two steps."""
 
+    is_tokenwise = True
+
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y = x − log Σ exp x, along the last axis."""
         y = log_softmax(x)
