@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.kernels.tiles import Masks, Tile, Tiles
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
+from minitrain.nn.kernels.tiles import Masks, Tile, Tiles
 from minitrain.nn.layer import Context
 
 LONGEST_PLAIN = 256  # Tokens. Up to this length, tiles save little memory and no time.

@@ -65,7 +65,9 @@ class Ring:
         for turn in range(self.blocks):
             if turn:
                 visitors = self._pass_on(visitors)
-            for gradient, kv, dkv, tiles in zip(gradients, visitors, dkvs, self._tiles(turn, masks), strict=True):
+            for gradient, kv, dkv, tiles in zip(
+                gradients, visitors, dkvs, self._tiles(turn, masks), strict=True
+            ):
                 gradient.add(kv[0], kv[1], dkv[0], dkv[1], tiles)
             dkvs = self._pass_on(dkvs)
         dk, dv = np.concatenate(dkvs, axis=-2)
