@@ -1,7 +1,7 @@
 """Layers with hand-written backward passes. There is no tape and no autograd."""
 
 from minitrain.nn import init
-from minitrain.nn.activations import GELU, ReLU
+from minitrain.nn.activations import GELU, ReLU, SwiGLU
 from minitrain.nn.attention import CausalAttention
 from minitrain.nn.chain import Chain
 from minitrain.nn.checks.gradients import check_gradients, check_loss
@@ -9,11 +9,12 @@ from minitrain.nn.containers import Recompute, Sequential
 from minitrain.nn.convolution import Conv2d
 from minitrain.nn.dropout import Dropout
 from minitrain.nn.embedding import Embedding, PositionEmbedding, Unembedding
+from minitrain.nn.grouped_query import GroupedQueryAttention
 from minitrain.nn.kv_cache import KVCache
 from minitrain.nn.layer import Context, Layer, SplitRule
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.losses import LogSoftmax, cross_entropy, nll, token_cross_entropy
-from minitrain.nn.normalization import BatchNorm, LayerNorm
+from minitrain.nn.normalization import BatchNorm, LayerNorm, RMSNorm
 from minitrain.nn.parameter import Parameter
 from minitrain.nn.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
 from minitrain.nn.residual import Residual, Shortcut
@@ -30,6 +31,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "GroupedQueryAttention",
     "KVCache",
     "Layer",
     "LayerNorm",
@@ -38,12 +40,14 @@ __all__ = [
     "MaxPool2d",
     "Parameter",
     "PositionEmbedding",
+    "RMSNorm",
     "ReLU",
     "Recompute",
     "Residual",
     "Sequential",
     "Shortcut",
     "SplitRule",
+    "SwiGLU",
     "Unembedding",
     "check_gradients",
     "check_loss",

@@ -1,10 +1,12 @@
-"""Elementwise nonlinearities."""
+"""Nonlinearities."""
 
 import math
 
+import numpy as np
+
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.kernels.gelu import gelu_and_slope
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Context, Layer, SplitRule
 
 
 class ReLU(Layer):
@@ -38,3 +40,34 @@ class GELU(Layer):
         """dx = dy · slope."""
         dx: Array = dy * cache
         return dx
+
+
+class SwiGLU(Layer):
+    """(…, 2F) as [gate | up] → (…, F). One half decides how much of the other gets through (Shazeer, 2020)."""
+
+    is_tokenwise = True
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = silu(gate) · up, with silu(g) = g·s and s = sigmoid(g). The cache is x."""
+        gate, up = np.split(x, 2, axis=-1)
+        return gate * sigmoid(gate) * up, x
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """The sigmoid's slope is s(1 − s), so:
+
+        dgate = dy · up · (s + silu(gate)·(1 − s))
+        dup   = dy · silu(gate)
+        """
+        gate, up = np.split(cache, 2, axis=-1)
+        s = sigmoid(gate)
+        silu = gate * s
+        return np.concatenate([dy * up * (s + silu * (1 - s)), dy * silu], axis=-1)
+
+    def split_rule(self) -> SplitRule:
+        return SplitRule(parts=2)
+
+
+def sigmoid(x: Array) -> Array:
+    with np.errstate(over="ignore"):  # Far to the left exp is infinite, and the result is rightly 0.
+        y: Array = 1 / (1 + np.exp(-x))
+    return y

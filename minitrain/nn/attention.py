@@ -7,7 +7,7 @@ from minitrain.nn.checks.tokens import require_heads
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
 from minitrain.nn.layer import Context, Layer, SplitRule
-from minitrain.randomness import uniform_per_example
+from minitrain.randomness import uniform_at
 
 
 class CausalAttention(Layer):
@@ -27,6 +27,20 @@ class CausalAttention(Layer):
         self.first_head = 0
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """Cut x into heads, attend in each, and put their outputs side by side."""
+        require_heads(x, self.heads)
+        q, k, v = np.split(split_heads(x, 3 * self.heads), 3, axis=1)
+        y, cache = self.attend(q, k, v, context)
+        return y, (x, cache)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """dx = [dQ | dK | dV]."""
+        x, cache = cache
+        q, k, v = np.split(split_heads(x, 3 * self.heads), 3, axis=1)
+        gradients = self.attend_backward(dy, q, k, v, cache)
+        return merge_heads(np.concatenate(gradients, axis=1))
+
+    def attend(self, q: Array, k: Array, v: Array, context: Context) -> tuple[Array, Cache]:
         """For each example and head, with Q, K and V (L, D):
 
         S = Q Kᵀ / √D, and −∞ above the diagonal     (L, L)
@@ -34,21 +48,22 @@ class CausalAttention(Layer):
         A = P · keep / (1 − dropout)                 (L, L), or P if `keep` is None
         Y = A V                                      (L, D)
 
-        The cache is (x, P, keep).
+        q is (N, H, L, D), as are k and v unless heads share them. y is (N, L, H·D). The cache is (P, keep).
         """
-        require_heads(x, self.heads)
-        q, k, v = np.split(split_heads(x, 3 * self.heads), 3, axis=1)
-        length, depth = q.shape[2:]
-        p = (q * depth**-0.5) @ k.swapaxes(2, 3)
-        p += np.triu(np.full((length, length), -np.inf, p.dtype), 1)
+        examples, _, length, depth = q.shape
+        if context.kv_cache is not None:
+            k, v = context.kv_cache.extend(context.use(self.name), k, v, context.places)
+        p = regroup(regroup(q * depth**-0.5, like=k) @ k.swapaxes(2, 3), like=q)
+        p += np.where(visible(length, context), 0, -np.inf).astype(p.dtype)
         p -= row_max(p)
         np.exp(p, out=p)
         p /= row_sum(p)
-        keep = self.keep(len(x), length, context)
-        return merge_heads(self.drop(p, keep) @ v), (x, p, keep)
+        keep = self.keep(examples, length, context)
+        y = regroup(regroup(self.drop(p, keep), like=v) @ v, like=q)
+        return merge_heads(y), (p, keep)
 
-    def backward(self, dy: Array, cache: Cache) -> Array:
-        """For each example and head, last line of `forward` first:
+    def attend_backward(self, dy: Array, q: Array, k: Array, v: Array, cache: Cache) -> tuple[Array, ...]:
+        """(dq, dk, dv). For each example and head, last line of `attend` first:
 
         dV = Aᵀ dY                                       (L, D)
         dP = (dY Vᵀ) · keep / (1 − dropout)              (L, L)
@@ -56,18 +71,18 @@ class CausalAttention(Layer):
         dQ = dS K / √D                                   (L, D)
         dK = dSᵀ Q / √D                                  (L, D)
 
-        P is 0 above the diagonal, and so is dS: the mask needs no step of its own. dx = [dQ | dK | dV].
+        P is 0 above the diagonal, and so is dS: the mask needs no step of its own.
         """
-        x, p, keep = cache
-        q, k, v = np.split(split_heads(x, 3 * self.heads), 3, axis=1)
-        dy, scale = split_heads(dy, self.heads), q.shape[3] ** -0.5
+        p, keep = cache
+        dy, p, scale = regroup(split_heads(dy, self.heads), like=k), regroup(p, like=k), q.shape[3] ** -0.5
+        keep = None if keep is None else regroup(keep, like=k)
         dv = self.drop(p, keep).swapaxes(2, 3) @ dy
         ds = self.drop(dy @ v.swapaxes(2, 3), keep)
         ds -= row_dot(p, ds)
         ds *= p
         dq = ds @ k * scale
-        dk = ds.swapaxes(2, 3) @ q * scale
-        return merge_heads(np.concatenate([dq, dk, dv], axis=1))
+        dk = ds.swapaxes(2, 3) @ regroup(q, like=k) * scale
+        return regroup(dq, like=q), dk, dv
 
     def split_rule(self) -> SplitRule:
         return SplitRule(groups=self.heads, parts=3)
@@ -81,14 +96,36 @@ class CausalAttention(Layer):
             return None
         indices = np.arange(examples) if context.indices is None else context.indices
         key = context.draw(self.name)
+        places = np.arange(length) if context.places is None else context.places
+        entries = places[:, None] * (context.window or length) + places
         masks = [
-            uniform_per_example(indices, length * length, "attention", head, *key) >= self.dropout
+            uniform_at(indices, entries, "attention", head, *key) >= self.dropout
             for head in range(self.first_head, self.first_head + self.heads)
         ]
-        return np.stack(masks, axis=1).reshape(examples, self.heads, length, length)
+        return np.stack(masks, axis=1)
 
     def drop(self, values: Array, keep: Array | None) -> Array:
         return values if keep is None else values * keep / (1 - self.dropout)
+
+
+def visible(length: int, context: Context) -> Array:
+    """Which keys (columns) each query (row) reads: from the start of its document, up to itself."""
+    places = np.arange(length) if context.places is None else context.places
+    keys = places if context.kv_cache is None else np.arange(places[-1] + 1)
+    mask: Array = keys <= places[:, None]
+    if context.documents is not None:
+        starts = places - context.positions
+        mask = mask & (keys >= starts[:, None, :, None])  # (N, 1, L, L): all heads alike.
+    return mask
+
+
+def regroup(x: Array, *, like: Array) -> Array:
+    """(N, H, L, …) ↔ (N, G, L·H/G, …), to as many heads as `like` has. In multi-head attention, G = H.
+
+    Heads that share their keys and values act as one head with more queries, so K and V need no copies.
+    """
+    examples, heads, rows, columns = x.shape
+    return x.reshape(examples, like.shape[1], heads * rows // like.shape[1], columns)
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -100,15 +100,20 @@ class Conv2d(Layer):
 
         size, _, in_channels, out_channels = self.weight.shape
         padding = self.padding_for(x)
-        for images, patches in patch_blocks(x, size, self.stride, padding):
-            self.weight.grad += (patches.T @ dy[images].reshape(-1, out_channels)).reshape(self.weight.shape)
+        if not self.weight.frozen:
+            for images, patches in patch_blocks(x, size, self.stride, padding):
+                self.weight.grad += (patches.T @ dy[images].reshape(-1, out_channels)).reshape(
+                    self.weight.shape
+                )
         if not self.needs_input_gradient:
             return unused_gradient(x)
 
         count, height, width, _ = x.shape
         (top, bottom), (left, right) = padding
         transposed = self.weight.data.reshape(size * size, in_channels, out_channels).transpose(0, 2, 1)
-        dpatches = (dy.reshape(-1, out_channels) @ transposed).reshape(-1, *dy.shape[:3], in_channels)
+        dpatches = (dy.reshape(-1, out_channels) @ transposed).reshape(
+            size * size, *dy.shape[:3], in_channels
+        )
         padded_shape = (count, top + height + bottom, left + width + right, in_channels)
         dpadded = unstack_windows(dpatches, padded_shape, size, self.stride)
         return dpadded[:, top : top + height, left : left + width]
@@ -125,6 +130,7 @@ class Conv2d(Layer):
         dx = np.empty(x.shape, dy.dtype)
         for images, bands in band_blocks(dy, self.kernel_size, (vertical[::-1], horizontal[::-1])):
             convolve(bands, flipped, out=dx[images])
-            dflipped += correlate(bands, x[images])
+            if not self.weight.frozen:
+                dflipped += correlate(bands, x[images])
         self.weight.grad += dflipped[::-1, ::-1].transpose(0, 1, 3, 2)
         return dx

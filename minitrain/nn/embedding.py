@@ -31,7 +31,8 @@ class Embedding(Layer):
         so dx is zero.
         """
         tokens = cache
-        add_to_rows(self.weight.grad, tokens, dy)
+        if not self.weight.frozen:
+            add_to_rows(self.weight.grad, tokens, dy)
         return unused_gradient(tokens)
 
 
@@ -59,6 +60,8 @@ class PositionEmbedding(Layer):
         dx    = dy             (N, L, features)
         """
         positions = cache
+        if self.weight.frozen:
+            return dy
         if positions is None:
             self.weight.grad[: dy.shape[1]] += dy.sum(axis=0)
         else:
@@ -67,7 +70,10 @@ class PositionEmbedding(Layer):
 
 
 class Unembedding(Layer):
-    """Scores each token by its row of `embedding`, whose weight it shares (Press and Wolf, 2017)."""
+    """Scores each token by its row of `embedding`, whose weight it shares (Press and Wolf, 2017).
+
+    For a head with a weight of its own, give it an Embedding that the model does not use otherwise.
+    """
 
     is_tokenwise = True
 
@@ -87,7 +93,8 @@ class Unembedding(Layer):
         """
         x = cache
         x_rows, dy_rows = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
-        self.weight.grad += dy_rows.T @ x_rows
+        if not self.weight.frozen:
+            self.weight.grad += dy_rows.T @ x_rows
         dx: Array = dy_rows @ self.weight.data
         return dx.reshape(x.shape)
 

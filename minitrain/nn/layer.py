@@ -45,6 +45,8 @@ class Context:
     loss_terms: dict[tuple[str, int], LossTerm] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
+        if self.kv_cache is not None and self.training:
+            raise ValueError("a key-value cache is for sampling, so it needs training=False")
         if self.positions is None:
             object.__setattr__(self, "positions", _positions(self.documents, self.places))
 

@@ -43,8 +43,9 @@ class Linear(Layer):
         """
         x = cache
         x_rows, dy_rows = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
-        self.weight.grad += x_rows.T @ dy_rows
-        if self.bias is not None:
+        if not self.weight.frozen:
+            self.weight.grad += x_rows.T @ dy_rows
+        if self.bias is not None and not self.bias.frozen:
             self.bias.grad += dy_rows.sum(axis=0)
         if not self.needs_input_gradient:
             return unused_gradient(x)

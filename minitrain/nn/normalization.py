@@ -1,4 +1,4 @@
-"""BatchNorm (Ioffe and Szegedy, 2015) and LayerNorm (Ba et al., 2016)."""
+"""BatchNorm (Ioffe and Szegedy, 2015), LayerNorm (Ba et al., 2016) and RMSNorm (Zhang and Sennrich, 2019)."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class BatchNorm(Layer):
         """
         x = as_floats(x, self.weight)
         training = context.training and not self.running_mean.frozen
-        m = x.size // x.shape[-1]
+        m = max(x.size // x.shape[-1], 1)
         mean = channel_sum(x) / m if training else self.running_mean.data
         y = x - spread(mean, x)
         variance = channel_dot(y, y) / m if training else self.running_var.data
@@ -62,7 +62,7 @@ class BatchNorm(Layer):
         if `unbiased`: backward runs once a micro-batch, whereas forward may be recomputed.
         """
         x, mean, variance, training = cache
-        m = x.size // x.shape[-1]
+        m = max(x.size // x.shape[-1], 1)
         if training and m == 1:  # x̂ would be 0 whatever x is, and nothing before this layer could learn.
             raise UsageError("BatchNorm needs more than one value per channel; give it a larger micro-batch")
         sigma = np.sqrt(variance + self.eps)
@@ -86,6 +86,8 @@ class BatchNorm(Layer):
 
 class LayerNorm(Layer):
     """Normalises each example over its last axis, so it needs no running statistics."""
+
+    is_tokenwise = True
 
     def __init__(self, features: int, *, eps: float = 1e-5) -> None:
         self.eps = plain(eps)
@@ -118,4 +120,32 @@ class LayerNorm(Layer):
         dx -= row_sum(dx) / x.shape[-1]
         dx -= normalized
         dx /= sigma
+        return dx
+
+
+class RMSNorm(Layer):
+    """LayerNorm without the mean and the bias: it only rescales each vector along the last axis."""
+
+    is_tokenwise = True
+
+    def __init__(self, features: int, *, eps: float = 1e-5) -> None:
+        self.eps = plain(eps)
+        self.weight = Parameter((features,), init.constant(1), decay=False)
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        """y = γ·x̂, with x̂ = x/r and r = √(mean(x²) + eps), the root mean square."""
+        x = as_floats(x, self.weight)
+        rms = np.sqrt(row_dot(x, x) / x.shape[-1] + self.eps)
+        return x / rms * self.weight.data, (x, rms)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        """With g = dy·γ: dx = (g − x̂·mean(g·x̂)) / r, whose second term is x's influence through r.
+
+        dγ = Σ dy·x̂, over all other axes.
+        """
+        x, rms = cache
+        normalized = x / rms
+        self.weight.grad += channel_dot(dy, normalized)
+        g = dy * self.weight.data
+        dx: Array = (g - normalized * (row_dot(g, normalized) / x.shape[-1])) / rms
         return dx

@@ -59,3 +59,11 @@ def require_heads(x: Array, heads: int) -> None:
             f"attention takes [Q | K | V] as (windows, length, 3C), where its {heads} heads divide C, "
             f"not {x.shape}"
         )
+
+
+def require_grouped_heads(x: Array, heads: int, kv_heads: int) -> None:
+    if x.ndim != 3 or x.shape[2] % (2 * (heads + 2 * kv_heads)):
+        raise UsageError(
+            f"attention with {heads} heads and {kv_heads} key-value heads takes (windows, length, "
+            f"{heads + 2 * kv_heads}·D), where a head's size D is even, not {x.shape}"
+        )

@@ -22,7 +22,7 @@ def band_blocks(x: Array, size: int, padding: Padding) -> Iterator[tuple[slice, 
     (top, bottom), (left, right) = padding
     rows, columns = window_count(height, size, 1, padding[0]), window_count(width, size, 1, padding[1])
     per_image = (top + height + bottom) * columns * size * channels
-    block = min(count, max(1, _BLOCK_BYTES // (per_image * x.itemsize)))
+    block = max(1, min(count, _BLOCK_BYTES // (per_image * x.itemsize)))
 
     padded = np.zeros((block, height, left + width + right, channels), x.dtype)
     windows = as_runs(as_strided(padded, (block, height, columns, size * channels), padded.strides))

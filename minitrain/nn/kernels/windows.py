@@ -44,7 +44,7 @@ def patch_blocks(x: Array, size: int, stride: int, padding: Padding) -> Iterator
     rows = window_count(height, size, stride, padding[0])
     columns = window_count(width, size, stride, padding[1])
     length = size * size * channels
-    block = min(count, max(1, _BLOCK_BYTES // (rows * columns * length * x.itemsize)))
+    block = max(1, min(count, _BLOCK_BYTES // (rows * columns * length * x.itemsize)))
 
     padded = np.zeros((block, top + height + bottom, left + width + right, channels), x.dtype)
     image, row, pixel, value = padded.strides
