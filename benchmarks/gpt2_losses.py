@@ -9,8 +9,8 @@ from tabulate import tabulate
 import minitrain
 from minitrain import models, nn, optim
 from minitrain.data.text.shakespeare import shakespeare
-from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.reading import read_published
+from minitrain.interop.huggingface.tokenizer import load_tokenizer
 
 SOURCE = "hf:openai-community/gpt2"
 # From test_gpt2.c of https://github.com/karpathy/llm.c, which took them from PyTorch.
@@ -32,7 +32,7 @@ WINDOWS, LENGTH, END_OF_TEXT = 4, 64, 50256
 
 def first_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """llm.c cuts the text after each blank line, and puts the end-of-text token before each piece."""
-    tokenizer, pieces = gpt2_tokenizer(SOURCE), path.read_text(encoding="utf-8").split("\n\n")
+    tokenizer, pieces = load_tokenizer(SOURCE), path.read_text(encoding="utf-8").split("\n\n")
     row = np.concatenate(
         [[END_OF_TEXT, *tokenizer.encode(piece + "\n\n")] for piece in pieces[: WINDOWS * LENGTH]]
     )
@@ -42,11 +42,11 @@ def first_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def train(comm: minitrain.Communicator, x: np.ndarray, targets: np.ndarray) -> list[float]:
     """This rank's share of each step's loss."""
-    model = models.gpt(**gpt2_shape(SOURCE))
+    model = models.gpt(**read_published(SOURCE).shape)
     for parameter in model.named_parameters().values():
         parameter.decay = True  # The test decays biases and LayerNorms too.
     engine = minitrain.Engine(model, optim.AdamW(weight_decay=0.01), stage="zero3", comm=comm)
-    engine.load_weights(gpt2_weights(SOURCE))
+    engine.load_weights(read_published(SOURCE).weights())
     mine, shares = slice(comm.rank, None, comm.size), []
     for _ in EXPECTED:
         logits, cache = engine.forward(x[mine])
@@ -62,7 +62,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4), default=2)
     args = parser.parse_args()
     x, targets = first_batch(shakespeare())
-    gpt2_weights(SOURCE)  # Downloads them, while no rank is waiting.
+    read_published(SOURCE).weights()  # Downloads them, while no rank is waiting.
     losses = np.sum(minitrain.launch(lambda comm: train(comm, x, targets), ranks=args.ranks), axis=0)
     differences = np.abs(losses - EXPECTED)
     rows = zip(range(1, 11), losses, EXPECTED, differences, strict=True)

@@ -1,12 +1,12 @@
-"""`minitrain export`: write a run's weights as safetensors, in PyTorch's layouts, or a GPT-2 folder."""
+"""`minitrain export`: write a run's weights as safetensors, in PyTorch's layouts, or for transformers."""
 
 import argparse
 import sys
 from pathlib import Path
 
 from minitrain.cli.outputs import folder_name
-from minitrain.interop.export.to_huggingface import asks_for_gpt2, export_gpt2
-from minitrain.interop.export.to_safetensors import export
+from minitrain.interop.export.to_huggingface import asks_for_a_folder, export_folder
+from minitrain.interop.export.to_safetensors import export_file
 from minitrain.runs.divergence import warn_if_unsound
 
 
@@ -18,14 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=folder_name,
         required=True,
         metavar="PATH",
-        help="a .safetensors file or, for a gpt run, a folder that transformers loads",
+        help="a .safetensors file or, for a language model, a folder that transformers loads",
     )
     parser.add_argument("--ema", action="store_true", help="the averaged weights of a run with --ema")
-    parser.add_argument("--overwrite", action="store_true", help="replace what is no earlier export")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the file, or the model in the folder"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    write = export_gpt2 if asks_for_gpt2(args.folder, args.to) else export
+    write = export_folder if asks_for_a_folder(args.folder, args.to) else export_file
     tensors, notes = write(args.folder, args.to, ema=args.ema, overwrite=args.overwrite)
     warn_if_unsound(args.folder)
     values = sum(tensor.size for tensor in tensors.values())

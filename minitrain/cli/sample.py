@@ -7,7 +7,7 @@ from itertools import islice
 from minitrain import validation
 from minitrain.data.text.windows import Tokenizer
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.tokenizer import load_tokenizer
 from minitrain.models.generation import as_text, attach, continuation
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.train.init_from import open_weights
@@ -58,7 +58,7 @@ def _tokenizer(args: argparse.Namespace, blueprint: Blueprint) -> Tokenizer:
     if args.tokenizer is not None:
         if "characters" in (blueprint.tokenizer or {}):
             raise UsageError(f"{args.source} was trained on characters, so --tokenizer does not apply")
-        return gpt2_tokenizer(args.tokenizer)
+        return load_tokenizer(args.tokenizer)
     if (tokenizer := blueprint.open_tokenizer()) is None:
         raise UsageError(
             f"{args.source} has no tokenizer. Name the one that made its tokens, such as "

@@ -6,14 +6,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from minitrain import models, nn
 from minitrain.data.text.windows import Characters, Tokenizer
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface.gpt2 import TOKENIZER, gpt2_shape, is_gpt2_source
-from minitrain.interop.huggingface.hub import HUB
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.hub import HUB, TOKENIZER
+from minitrain.interop.huggingface.reading import is_published, read_published
+from minitrain.interop.huggingface.tokenizer import load_tokenizer, tokenizer_files
+from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.runs.folder import CONFIG, read_config
 
 
@@ -38,11 +37,12 @@ class Blueprint:
             return None
         if "characters" in self.tokenizer:
             return Characters(self.tokenizer["characters"])
-        return gpt2_tokenizer(self.tokenizer["published"])
+        return load_tokenizer(self.tokenizer["published"])
 
     def metadata(self) -> dict[str, str]:
-        """For an export, so that `--init-from` can rebuild the model from that file alone."""
-        return {"gpt": json.dumps(asdict(self))}
+        """For an export, so that `--init-from` can rebuild the model and its tokenizer from that file alone."""
+        source = (self.tokenizer or {}).get("published")
+        return {"gpt": json.dumps(asdict(self))} | (tokenizer_files(source) if source else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], where: object = CONFIG) -> "Blueprint":
@@ -64,17 +64,16 @@ class Blueprint:
     @classmethod
     def from_source(cls, source: str) -> "Blueprint":
         """Of a GPT-2 in Hugging Face's format, or of a gpt run's folder, checkpoint or export."""
-        if is_gpt2_source(source):
-            shape = gpt2_shape(source)
-            has_tokenizer = source.startswith(HUB) or Path(source, TOKENIZER).is_file()
-            tokenizer = {"published": source} if has_tokenizer else None
+        if is_published(source):
+            shape = read_published(source).shape
+            tokenizer = {"published": source} if tokenizer_files(source) else None
             return cls(**shape, positions=shape["context"], tokenizer=tokenizer)
         path = Path(source)
         if not os.path.exists(path):
             raise UsageError(
                 f"there is no {source} to take a model from; a published model is named {HUB}NAME"
             )
-        if path.suffix.lower() == ".safetensors" and path.is_file():
+        if path.suffix.lower() == SUFFIX and path.is_file():
             return cls.from_config(_of_export(path), path)
         folder = path if path.is_dir() else path.parent
         config = read_config(folder)
@@ -84,13 +83,13 @@ class Blueprint:
 
 
 def _of_export(path: Path) -> dict[str, Any]:
+    metadata = metadata_of(path)
     try:
-        with safe_open(path, "np") as file:
-            described = json.loads((file.metadata() or {}).get("gpt", "null"))
-    except (SafetensorError, ValueError) as error:
+        described = json.loads(metadata.get("gpt", "null"))
+    except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not isinstance(described, dict):
         raise UsageError(
             f"{path} is no export of a gpt run; for a model in Hugging Face's format, name its folder"
         )
-    return described
+    return described | ({"tokenizer": {"published": str(path)}} if TOKENIZER in metadata else {})

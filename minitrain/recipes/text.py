@@ -11,7 +11,7 @@ from minitrain.comm.shared_errors import on_first_rank
 from minitrain.data.text.loading import Text, load_text
 from minitrain.data.text.windows import Tokenizer
 from minitrain.errors import UsageError, warn
-from minitrain.interop.huggingface.hub import HUB
+from minitrain.interop.huggingface.hub import HUB, revision_of
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.load_once import load_everywhere
 from minitrain.recipes.recipe import Task
@@ -57,6 +57,7 @@ class GPTRecipe:
         about = asdict(blueprint) | {
             "data_description": text.description,
             "data_fingerprint": text.fingerprint,
+            "init_revision": config.get("init_revision") if config else revision_of(settings.init_from or ""),
         }
         model = blueprint.model(settings.dropout)
         return Task(settings, model, text.train, text.test, nn.token_cross_entropy, about=about)
@@ -102,7 +103,7 @@ def _load(settings: Settings, context: int, start: Blueprint | None, comm: Commu
     def tokenizer() -> Tokenizer:
         if start is None or (opened := start.open_tokenizer()) is None:
             raise UsageError(
-                f"this is text, but {settings.init_from} has no tokenizer; give tokens, as .npy or .bin"
+                f"this is text, but {settings.init_from} has no tokenizer.json; give tokens, as .npy or .bin"
             )
         return opened
 

@@ -10,6 +10,7 @@ from minitrain.errors import UsageError
 FORMAT_VERSION = 1
 CONFIG, SUMMARY, CHECKPOINT, TRACE = "config.json", "summary.json", "checkpoint.h5", "trace.json"
 METRICS, EVALUATIONS, TENSORBOARD = "metrics.jsonl", "evaluations.jsonl", "tensorboard"
+TOKENIZER_FOLDER = "tokenizer"
 
 _Line = tuple[bytes, dict[str, Any] | None]  # Its text, and the record that it holds, if any.
 
@@ -42,6 +43,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UsageError(
             f"{folder} has format version {version}: it was written by a newer minitrain, so upgrade"
         )
+    if config.get("tokenizer") == {"published": TOKENIZER_FOLDER}:  # The run's own copy, wherever it is now.
+        config["tokenizer"] = {"published": str(folder.absolute() / TOKENIZER_FOLDER)}
     return config
 
 

@@ -19,8 +19,10 @@ from minitrain.runs.folder import (
     METRICS,
     SUMMARY,
     TENSORBOARD,
+    TOKENIZER_FOLDER,
     TRACE,
     holds_a_run,
+    read_json,
     records_up_to,
 )
 
@@ -56,6 +58,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.files: dict[str, str] = {}  # Further files that config.json refers to: their text, by path.
         self._logs: dict[str, IO[str]] = {}
         self._locks: list[int] = []
         self._looked = time.monotonic()
@@ -92,6 +95,10 @@ class RunFolder:
             raise UsageError(
                 f"{self.path / METRICS} does not hold steps 1 to {step}, where the checkpoint is"
             )
+        for name, content in self.files.items():
+            with self.writing(name):
+                (self.path / name).parent.mkdir(exist_ok=True)
+                write_text(self.path / name, content)
         self.write(CONFIG, {"format_version": FORMAT_VERSION} | config)
         (self.path / SUMMARY).unlink(missing_ok=True)
         for name, (_, text) in kept.items():
@@ -156,6 +163,9 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Removes the files of a run, and nothing else that the folder holds."""
+        with suppress(UsageError):
+            if read_json(self.path / CONFIG).get("tokenizer") == {"published": TOKENIZER_FOLDER}:
+                shutil.rmtree(self.path / TOKENIZER_FOLDER, ignore_errors=True)
         shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
         if (self.path / METRICS).exists():
             os.truncate(self.path / METRICS, 0)  # A new file would not have the lock.

@@ -17,6 +17,7 @@ from minitrain.runs.folder_writer import RunFolder, named_folder, new_folder
 from minitrain.streams import surviving_closed_streams
 from minitrain.train import batch_statistics, guards, memory_check, same_run
 from minitrain.train.callbacks import Callback, Record, Training
+from minitrain.train.init_from import with_own_tokenizer
 from minitrain.train.reporting import records, tensorboard
 from minitrain.train.reporting.display import Display
 from minitrain.train.reporting.measurements import Measurements
@@ -125,9 +126,7 @@ class Fit:
 
     def _start(self, stack: ExitStack) -> None:
         trainer, config = self.trainer, records.config_of(self.trainer)
-        self.evaluations = on_first_rank(
-            self.comm, lambda: self.folder.open_logs(config, self.step) if self.folder else []
-        )
+        self.evaluations = on_first_rank(self.comm, lambda: self._open_logs(config))
         self.may_be_stopped = any(self.comm.all_gather_objects(bool(self.users)))
         self.measurements = Measurements(trainer, self.last_step, self.expected)
         self.checkpoints = Checkpoints(self.path / CHECKPOINT, self.folder, saved_step=self.step or None)
@@ -143,6 +142,11 @@ class Fit:
         trainer.callbacks = [self.measurements, *on_rank_0, *self.users, self.checkpoints]
         for callback in trainer.callbacks:
             callback.on_start(trainer)
+
+    def _open_logs(self, config: dict[str, Any]) -> list[Record]:
+        assert self.folder
+        config, self.folder.files = with_own_tokenizer(config)
+        return self.folder.open_logs(config, self.step)
 
     def _take_steps(self) -> None:
         trainer = self.trainer

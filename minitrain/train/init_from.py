@@ -1,17 +1,21 @@
-"""Starting weights from elsewhere: what `--init-from` names."""
+"""Starting weights from elsewhere: what `--init-from` names, and what a run keeps of it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from minitrain import nn
 from minitrain.comm.shared_errors import on_each_rank
 from minitrain.engine.engine import Engine
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface.gpt2 import gpt2_weights_for, is_gpt2_source
+from minitrain.interop.huggingface.reading import is_published, read_published
+from minitrain.interop.huggingface.tokenizer import tokenizer_files
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
-from minitrain.interop.pytorch.safetensors_file import SUFFIX, exported_weights
+from minitrain.interop.pytorch.weights_file import exported_weights
+from minitrain.interop.safetensors_file import SUFFIX
 from minitrain.nn.arrays import Array
-from minitrain.runs.folder import checkpoint_path
+from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
 from minitrain.runs.stored_weights import CheckpointWeights
 
 
@@ -32,9 +36,30 @@ def start_from(source: str, engine: Engine, layouts: Callable[[], Layouts]) -> N
 def open_weights(
     source: str | Path, model: nn.Layer, layouts: Callable[[], Layouts] | None = None
 ) -> Mapping[str, Array]:
-    """The tensors of a run folder, a checkpoint, an export or a GPT-2, as `model` names and holds them."""
-    if is_gpt2_source(source):
-        return gpt2_weights_for(source, model)
+    """The tensors of a run folder, a checkpoint, an export or a published model, as `model` holds them."""
+    if is_published(source):
+        return _published_weights(source, model)
     if Path(source).suffix.lower() == SUFFIX:
         return exported_weights(Path(source), layouts or (lambda: layouts_of(model)))
     return CheckpointWeights(checkpoint_path(source))
+
+
+def with_own_tokenizer(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """A run's config.json and the files of its copy of the tokenizer. The source may be replaced later."""
+    match config.get("tokenizer"):
+        case {"published": str(source)} if files := tokenizer_files(source):
+            copies = {f"{TOKENIZER_FOLDER}/{name}": text for name, text in files.items()}
+            return config | {"tokenizer": {"published": TOKENIZER_FOLDER}}, copies
+    return config, {}
+
+
+def _published_weights(source: str | Path, model: nn.Layer) -> Mapping[str, Array]:
+    """As many positions as `model` has. No tensor's shape shows the number of heads, so it is checked here."""
+    published = read_published(source)
+    heads = published.shape["heads"]
+    for name, layer in model.named_layers().items():
+        if isinstance(ours := getattr(layer, "heads", None), int) and ours != heads:
+            raise UsageError(f"{source} has {heads} heads, but the model's {name} has {ours}")
+    if positions := model.named_parameters().get("positions.weight"):
+        published = replace(published, shape={**published.shape, "context": positions.shape[0]})
+    return published.weights()

@@ -29,7 +29,7 @@ def train(recipe, **flags):
 
 
 def export(*flags):
-    assert main(["export", "run", "--to", "model.safetensors", *flags]) == 0
+    assert main(["export", "run", "--to", "model.safetensors", "--overwrite", *flags]) == 0
     return load_file("model.safetensors")
 
 
@@ -192,7 +192,7 @@ def test_another_file_is_replaced_only_on_request(theirs, capsys):
     assert main(["export", "run", "--to", str(target)]) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert target.read_bytes() == before
-    assert "fc1.weight" in export("--overwrite")
+    assert "fc1.weight" in export()
 
 
 def test_refusals_write_nothing(capsys, tmp_path):

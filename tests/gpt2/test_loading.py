@@ -12,24 +12,24 @@ import pytest
 import minitrain
 from minitrain import models, nn
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights, is_gpt2_source
-from minitrain.interop.huggingface.model_folder import write_gpt2_folder
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.reading import is_published
+from minitrain.interop.huggingface.tokenizer import load_tokenizer
+from minitrain.interop.huggingface.writing import write_folder
 from tests.gpt2 import tiny
 from tests.ranks import on_ranks
 
 
 def started(source, **shape):
     settings = minitrain.Settings(init_from=source)
-    model = models.gpt(**gpt2_shape(source) | shape)
+    model = models.gpt(**tiny.shape_of(source) | shape)
     return minitrain.Trainer(model, settings=settings, loss=nn.token_cross_entropy).weights()
 
 
 def test_only_a_hub_name_or_a_models_folder_is_a_source():
     Path("empty").mkdir()
     run = Path(__file__).parents[1] / "fixtures" / "run-v1"
-    assert is_gpt2_source("hf:any/name") and is_gpt2_source(Path(tiny.write()))
-    assert not any(map(is_gpt2_source, ["empty", "nowhere", run, run / "checkpoint.h5"]))
+    assert is_published("hf:any/name") and is_published(Path(tiny.write()))
+    assert not any(map(is_published, ["empty", "nowhere", run, run / "checkpoint.h5"]))
 
 
 @pytest.mark.parametrize("prefix", ["", "transformer."])
@@ -45,7 +45,7 @@ def test_every_weight_arrives_and_the_masks_do_not(prefix):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_files_are_widened(dtype):
     halves = {name: tensor.astype(dtype) for name, tensor in tiny.tensors().items()}
-    tokens = gpt2_weights(tiny.write(weights=halves))["tokens.weight"]
+    tokens = tiny.weights_of(tiny.write(weights=halves))["tokens.weight"]
     assert tokens.dtype == np.float32 and (tokens == halves["wte.weight"].astype(np.float32)).all()
 
 
@@ -66,36 +66,40 @@ def test_a_model_of_another_shape_is_refused(shape, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "llama"}, "type 'llama'"),
+        ({"model_type": "bert"}, "type 'bert'"),
         ({"activation_function": "gelu"}, 'activation_function = "gelu"'),
         ({"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
         ({"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx = true"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),
         ({"n_inner": 16}, "n_inner = 16"),
         ({"n_head": "2"}, "whole number as n_head"),
-        ({"n_layer": 3}, "lacks h.2.ln_1.weight"),
-        ({"n_layer": 1}, "has h.1.attn.c_attn.bias"),
+        ({"n_layer": 3}, "lacks transformer.h.2.ln_1.weight"),
+        ({"n_layer": 1}, "has transformer.h.1.attn.c_attn.bias"),
     ],
 )
 def test_another_architecture_is_refused(config, message):
     with pytest.raises(UsageError, match=message):
-        gpt2_weights(tiny.write(**config))
+        tiny.weights_of(tiny.write(**config))
 
 
 def test_a_head_of_its_own_is_refused():
     weights = tiny.tensors()
     with pytest.raises(UsageError, match="head of its own"):
-        gpt2_weights(tiny.write(weights=weights | {"lm_head.weight": weights["wte.weight"] + 1}))
+        tiny.weights_of(tiny.write(weights=weights | {"lm_head.weight": weights["wte.weight"] + 1}))
 
 
 @pytest.mark.parametrize(
     ("name", "read"),
-    [("config.json", gpt2_shape), ("model.safetensors", gpt2_weights), ("tokenizer.json", gpt2_tokenizer)],
+    [
+        ("config.json", tiny.shape_of),
+        ("model.safetensors", tiny.weights_of),
+        ("tokenizer.json", load_tokenizer),
+    ],
 )
 def test_a_cut_or_missing_file_is_named(name, read):
     path = Path(tiny.write(), name)
     path.write_bytes(path.read_bytes()[:-10])
-    with pytest.raises(UsageError, match=f"{name} is damaged"):
+    with pytest.raises(UsageError, match=f"{name} (is damaged|cannot be read)"):
         read("gpt2")
     path.unlink()
     with pytest.raises(UsageError, match=f"has no {name}"):
@@ -107,25 +111,25 @@ def test_a_missing_extra_gets_its_install_command(module, source, monkeypatch):
     tiny.write()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UsageError, match=f"pip install .*{module}"):
-        gpt2_tokenizer(source)
+        load_tokenizer(source)
 
 
 def test_the_tokenizer_keeps_all_of_a_text_even_if_its_file_would_cut_it():
     cut = {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     Path(tiny.write(), "tokenizer.json").write_text(json.dumps(tiny.tokenizer() | {"truncation": cut}))
-    tokenizer, text = gpt2_tokenizer("gpt2"), " naïve\r\n😀 "
+    tokenizer, text = load_tokenizer("gpt2"), " naïve\r\n😀 "
     tokens = tokenizer.encode(text + "<|endoftext|>")
     assert tokens.tolist() == [*text.encode(), 256]
     assert tokenizer.decode(tokens) == text + "<|endoftext|>"
 
 
 def bytes_to_load(comm, source):
-    engine = minitrain.Engine(models.gpt(**gpt2_shape(source)), comm=comm, stage="zero3")
+    engine = minitrain.Engine(models.gpt(**tiny.shape_of(source)), comm=comm, stage="zero3")
     tracemalloc.start()
-    engine.load_weights(gpt2_weights(source))
+    engine.load_weights(tiny.weights_of(source))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    loaded, stored = engine.weights(), gpt2_weights(source)
+    loaded, stored = engine.weights(), tiny.weights_of(source)
     return peak, all(np.array_equal(loaded[name], stored[name]) for name in stored)
 
 
@@ -134,7 +138,7 @@ def test_under_zero3_no_rank_holds_the_whole_model_while_loading(tmp_path):
     model = models.gpt(**shape)
     model.initialize(seed=1)
     weights = {name: parameter.data for name, parameter in model.named_parameters().items()}
-    write_gpt2_folder(tmp_path / "gpt2", weights, shape)
+    write_folder(tmp_path / "gpt2", "gpt", shape, weights)
     whole = sum(tensor.nbytes for tensor in weights.values())
     for peak, is_loaded in on_ranks(2, bytes_to_load, str(tmp_path / "gpt2")):
         assert is_loaded and whole / 100 < peak < whole / 4

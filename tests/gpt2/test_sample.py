@@ -11,8 +11,7 @@ import pytest
 
 from minitrain import models, nn
 from minitrain.cli.main import main
-from minitrain.interop.huggingface.gpt2 import gpt2_shape, gpt2_weights
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface.tokenizer import load_tokenizer
 from minitrain.models.generation import as_text, attach, continuation, draw
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import recipe_settings
@@ -59,8 +58,8 @@ def test_the_seed_decides_the_text(capsys):
 
 
 def test_each_token_is_the_whole_models_choice_for_the_latest_window():
-    model = models.gpt(**gpt2_shape(tiny.write()))
-    attach(model, gpt2_weights("gpt2"))
+    model = models.gpt(**tiny.shape_of(tiny.write()))
+    attach(model, tiny.weights_of("gpt2"))
     tokens = list(range(tiny.CONTEXT - 3))
     made = continuation(model, tokens.copy(), tiny.CONTEXT, temperature=0, top_k=None, seed=0)
     for token in islice(made, 8):
@@ -77,7 +76,7 @@ def test_draws_follow_the_softmax_at_that_temperature_among_the_top_k():
 
 
 def test_a_character_split_over_tokens_appears_whole_as_soon_as_it_is_complete():
-    decode, tokens = gpt2_tokenizer(tiny.write()).decode, iter("a😀éb€".encode()[:-1])
+    decode, tokens = load_tokenizer(tiny.write()).decode, iter("a😀éb€".encode()[:-1])
     pieces = as_text([65], tokens, decode)
     assert [next(pieces), next(pieces)] == ["a", "😀"]
     assert tokens.__length_hint__() == 5
@@ -132,7 +131,8 @@ def test_a_run_on_token_files_needs_its_tokenizer_named(capsys):
     trained("run", data="tokens.npy", train_steps=1, **SMALL)
     assert main(["sample", "run"]) == 2
     assert "--tokenizer hf:" in capsys.readouterr().err
-    assert len(sample(capsys, "run", "--tokenizer", tiny.write(), "--tokens", "5")) == 7
+    text = sample(capsys, "run", "--tokenizer", tiny.write(), "--tokens", "5")
+    assert len(text.encode().decode("unicode_escape")) == 7  # Control characters are spelled out.
     assert main(["sample", "run", "--tokenizer", "gpt2", "--prompt", "z"]) == 2
     assert "has token 122" in capsys.readouterr().err
     assert main(["export", "run", "--to", "gpt2", "--overwrite"]) == 0
@@ -143,8 +143,8 @@ def test_a_fine_tuned_model_goes_back_in_the_format_that_it_came_in():
     Path("text.txt").write_text(LINE * 20, encoding="utf-8")
     trained("run", data="text.txt", init_from=tiny.write(), context=4, train_steps=1, lr=0, min_lr=0)
     assert main(["export", "run", "--to", "back"]) == 0
-    assert gpt2_shape("back") == gpt2_shape("gpt2")
-    np.testing.assert_equal(dict(gpt2_weights("back")), dict(gpt2_weights("gpt2")))
+    assert tiny.shape_of("back") == tiny.shape_of("gpt2")
+    np.testing.assert_equal(dict(tiny.weights_of("back")), dict(tiny.weights_of("gpt2")))
     assert json.loads(Path("back/tokenizer.json").read_text()) == tiny.tokenizer()
     assert json.loads(Path("back/config.json").read_text())["eos_token_id"] == 256
 
@@ -158,13 +158,18 @@ def test_ema_exports_the_averaged_weights(run, capsys):
         == main(["export", "averaged", "--to", "ema", "--ema"])
         == 0
     )
-    last, ema = (gpt2_weights(folder)["norm.bias"] for folder in ("last", "ema"))
+    last, ema = (tiny.weights_of(folder)["norm.bias"] for folder in ("last", "ema"))
     assert last.any() and np.allclose(ema, last / 2, rtol=1e-6, atol=0)  # It started at zero.
 
 
-def test_an_export_replaces_only_an_earlier_one(run, capsys):
+def test_nothing_is_replaced_without_overwrite(run, capsys):
     Path("notes").write_text("mine")
-    assert [main(["export", run, "--to", "folder"]) for _ in range(2)] == [0, 0]
+    for target in ("folder", "file.safetensors"):
+        assert [main(["export", run, "--to", target, *flag]) for flag in ([], [], ["--overwrite"])] == [
+            0,
+            2,
+            0,
+        ]
     for target, message in {
         (tiny.write(),): "give --overwrite",
         (run, "--overwrite"): "would lose it",
@@ -172,4 +177,4 @@ def test_an_export_replaces_only_an_earlier_one(run, capsys):
     }.items():
         assert main(["export", run, "--to", *target]) == 2
         assert message in capsys.readouterr().err
-    assert gpt2_shape("gpt2")["width"] == tiny.WIDTH
+    assert tiny.shape_of("gpt2")["width"] == tiny.WIDTH

@@ -7,11 +7,12 @@ import pytest
 
 from minitrain import models, nn
 from minitrain.cli.main import main
-from minitrain.interop.huggingface.gpt2 import gpt2_names, gpt2_shape, gpt2_weights
-from minitrain.interop.huggingface.tokenizer import gpt2_tokenizer
+from minitrain.interop.huggingface import gpt2
+from minitrain.interop.huggingface.tokenizer import load_tokenizer
 from minitrain.nn.checks.relative_error import relative_error
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import recipe_settings
+from tests.gpt2 import tiny
 
 pytestmark = pytest.mark.live
 
@@ -36,7 +37,7 @@ def test_logits_and_every_gradient_agree_in_fp64():
     import torch
 
     theirs, tokenizer = in_transformers(NAME)
-    tokens = gpt2_tokenizer(SOURCE).encode(TEXT)
+    tokens = load_tokenizer(SOURCE).encode(TEXT)
     assert tokens.tolist() == tokenizer.encode(TEXT)
     x, targets = tokens[:40].reshape(2, 20), tokens[1:41].reshape(2, 20)
     expected = theirs(torch.tensor(x).long()).logits
@@ -45,15 +46,18 @@ def test_logits_and_every_gradient_agree_in_fp64():
         expected.flatten(0, 1), torch.tensor(targets).long().flatten()
     ).backward()
 
-    ours, weights = models.gpt(**gpt2_shape(SOURCE)), gpt2_weights(SOURCE)
+    ours, weights = models.gpt(**tiny.shape_of(SOURCE)), tiny.weights_of(SOURCE)
     parameters = ours.named_parameters()
     for name, parameter in parameters.items():
         parameter.data, parameter.grad = weights[name].astype(np.float64), np.zeros(parameter.shape)
     logits, cache = ours.forward(x, nn.Context())
     ours.backward(nn.token_cross_entropy(logits, targets)[1] / len(x), cache)
 
-    gradients = {name: p.grad.numpy() for name, p in theirs.transformer.named_parameters()}
-    pairs = {name: (parameters[name].grad, gradients.pop(their)) for name, their in gpt2_names(6).items()}
+    gradients = {name: p.grad.numpy() for name, p in theirs.named_parameters()}
+    pairs = {
+        name: (parameters[name].grad, gradients.pop(their))
+        for name, their in gpt2._names({"layers": 6}).items()
+    }
     assert not gradients and pairs.keys() == parameters.keys()
     pairs["logits"] = logits, expected.detach().numpy()
     errors = {name: max(np.abs(a - b).max(), relative_error(a, b)) for name, (a, b) in pairs.items()}

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from minitrain.interop.huggingface.reading import read_published
+
 VOCABULARY, LAYERS, HEADS, WIDTH, CONTEXT = 257, 2, 2, 8, 12
 CONFIG = {
     "model_type": "gpt2",
@@ -16,6 +18,14 @@ CONFIG = {
     "n_embd": WIDTH,
     "n_positions": CONTEXT,
 }
+
+
+def shape_of(source):
+    return dict(read_published(source).shape)
+
+
+def weights_of(source):
+    return read_published(source).weights()
 
 
 def tensors():

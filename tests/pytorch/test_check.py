@@ -186,3 +186,34 @@ def test_bad_arguments_are_refused(torch):
         pytorch.check(ours(), theirs(torch), X, Y, optimizer=optim.Adam(), torch_optimizer=another)
     with pytest.raises(UsageError, match="an example for each rank"):
         pytorch.check(ours(), theirs(torch), X[:1], Y[:1])
+
+
+def test_a_warm_up_does_not_hide_another_momentum(torch, in_this_process):
+    module = theirs(torch)
+    warming = torch.optim.SGD(module.parameters(), 0.01, momentum=0.5)
+    torch.optim.lr_scheduler.LambdaLR(warming, lambda step: step / 10)
+    options = {"ranks": 1, "torch_optimizer": warming}
+    assert pytorch.check(ours(), module, X, Y, optimizer=optim.SGD(0.5), **options) < 1e-9
+    with pytest.raises(AssertionError, match=r"momentum is 0\.9 here and 0\.5"):
+        pytorch.check(ours(), module, X, Y, optimizer=optim.SGD(0.9), **options)
+
+
+@pytest.mark.parametrize("lr", [0, 1e-10])
+def test_weights_that_do_not_move_prove_nothing(lr, torch, in_this_process):
+    module = theirs(torch)
+    still = torch.optim.SGD(module.parameters(), lr, momentum=0.5)
+    with pytest.raises(UsageError, match="too little to compare"):
+        pytorch.check(ours(), module, X, Y, ranks=1, optimizer=optim.SGD(0.9), torch_optimizer=still)
+
+
+@pytest.mark.parametrize("kind", ["Dropout2d", "AlphaDropout", "FeatureAlphaDropout"])
+def test_every_kind_of_dropout_is_turned_off(kind, torch, in_this_process):
+    module = theirs(torch, relu=torch.nn.Sequential(torch.nn.ReLU(), getattr(torch.nn, kind)(0.5)))
+    assert pytorch.check(ours(), module, X, Y, ranks=1) < 1e-9
+
+
+def test_ignored_targets_are_left_out_of_the_mean_on_both_sides(torch, in_this_process):
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    module = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
+    x, targets = np.arange(8).reshape(2, 4) % 5, np.array([[1, -100, -100, 2], [0, 4, 3, -100]])
+    assert pytorch.check(model, module, x, targets, loss=nn.token_cross_entropy, ranks=1) < 1e-9

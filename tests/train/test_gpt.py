@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.errors import UsageError, UsageWarning
-from minitrain.interop.export.to_safetensors import export
+from minitrain.interop.export.to_safetensors import export_file
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.catalogue import model_of_run, recipe_settings
@@ -147,7 +147,7 @@ def test_a_starting_model_brings_its_shape_and_tokenizer(run, inside):
 
 
 def test_an_export_is_a_starting_model(run, folder):
-    tensors, _ = export(run[0], Path("gpt.safetensors"))
+    tensors, _ = export_file(run[0], Path("gpt.safetensors"))
     trainer = trainer_for(data=str(folder / "text.txt"), init_from="gpt.safetensors")
     assert trainer.weights_sha256() == run[1]
     assert Blueprint.from_config(trainer.about) == Blueprint.from_config(read_config(run[0]))

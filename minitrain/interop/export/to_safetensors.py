@@ -7,8 +7,10 @@ from typing import Any
 
 from minitrain import __version__
 from minitrain.errors import UsageError
+from minitrain.interop.huggingface.reading import FORMATS
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
-from minitrain.interop.pytorch.safetensors_file import SUFFIX, is_export, layouts_by_name, write_export
+from minitrain.interop.pytorch.weights_file import layouts_by_name, write_export
+from minitrain.interop.safetensors_file import SUFFIX
 from minitrain.nn.arrays import Array
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.catalogue import is_recipe_run, model_of_run
@@ -16,21 +18,21 @@ from minitrain.runs.folder import CHECKPOINT, read_config
 from minitrain.runs.stored_weights import CheckpointWeights
 
 
-def export(
+def export_file(
     folder: Path, target: Path, *, ema: bool = False, overwrite: bool = False
 ) -> tuple[dict[str, Array], Sequence[str]]:
-    """Write the file, and return its tensors and what was assumed. Only an earlier export is replaced unasked."""
+    """Write the file, and return its tensors and what was assumed."""
     config = read_config(folder)
     if target.suffix.lower() != SUFFIX or target.is_dir():
         raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
-    if target.exists() and not overwrite and not is_export(target):
-        raise UsageError(f"{target} exists and is no minitrain export; give --overwrite to replace it")
+    if target.exists() and not overwrite:
+        raise UsageError(f"{target} exists; give --overwrite to replace it")
     stored = CheckpointWeights(folder / CHECKPOINT, ema=ema)
     weights = dict(stored)
     metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
-        metadata |= Blueprint.from_config(config).metadata() if config["recipe"] == "gpt" else {}
+        metadata |= Blueprint.from_config(config).metadata() if config["recipe"] in FORMATS else {}
     if "class_names" in config:
         metadata["class_names"] = json.dumps(config["class_names"])
     layouts = _layouts_of_run(config, weights)

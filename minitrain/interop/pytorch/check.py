@@ -45,8 +45,8 @@ def check(
     """Return the largest relative difference; raise AssertionError at the first that is over `tolerance`.
 
     Copies of both start from the module's weights and take `steps` steps on this one batch, in float64 and
-    without dropout, at `torch_optimizer`'s rate. `x` is as the model takes it, so images are (N, H, W, C).
-    Under mpirun the job's ranks are used; otherwise `ranks` are started.
+    without dropout or a scheduler, at `torch_optimizer`'s rate. `x` is as the model takes it, so images are
+    (N, H, W, C). Under mpirun the job's ranks are used; otherwise `ranks` are started.
     """
     torch = import_extra("torch", "a check against PyTorch")
     if not isinstance(model, nn.Layer) or not isinstance(module, torch.nn.Module):
@@ -92,7 +92,20 @@ def check(
                     + (f" Likely cause: {cause}." if cause else "")
                     + "".join(f" Note: {note}." for note in twins.layouts.notes)
                 )
+    _require_movement(plan, history[-1], tolerance)
     return worst
+
+
+def _require_movement(plan: Plan, last: Step, tolerance: float) -> None:
+    """Weights that hardly move agree, whatever the two optimisers do."""
+    moved = max(
+        relative_error(last.weights[name], plan.start[name]) for name in plan.model.named_parameters()
+    )
+    if moved < 100 * min(tolerance, 1e-7):
+        raise UsageError(
+            f"at a rate of {plan.lr:g} the weights move by {moved:.0e}, too little to compare the updates; "
+            "give torch_optimizer a higher rate"
+        )
 
 
 def _differences(
@@ -134,8 +147,7 @@ def _our_copy(model: nn.Layer) -> nn.Layer:
     for layer in model.named_layers().values():
         if isinstance(layer, nn.Dropout):
             layer.rate = 0
-        elif isinstance(layer, nn.CausalAttention):
-            layer.dropout = 0
+        _clear_dropout_rate(layer)
     return model
 
 
@@ -149,7 +161,17 @@ def _their_copy(module: Any, optimizer: Any) -> tuple[Any, Any]:
     module, optimizer = copy.deepcopy((module, optimizer))
     module.to("cpu", torch.float64)
     optimizer.state.clear()
+    for group in optimizer.param_groups:  # A scheduler has set "lr" to its first rate, which may be 0.
+        group["lr"] = group.get("initial_lr", group["lr"])
+    dropouts = tuple(kind for name, kind in vars(torch.nn).items() if "Dropout" in name)
     for inner in module.modules():
-        if isinstance(inner, torch.nn.Dropout):
+        if isinstance(inner, dropouts):
             inner.p = 0.0
+        _clear_dropout_rate(inner)
     return module, optimizer
+
+
+def _clear_dropout_rate(layer: Any) -> None:
+    """Attention layers, on both sides, keep a rate of their own."""
+    if isinstance(getattr(layer, "dropout", None), float):
+        layer.dropout = 0.0

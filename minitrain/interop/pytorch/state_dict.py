@@ -8,7 +8,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.errors import UsageError, import_extra, warn
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
-from minitrain.interop.pytorch.safetensors_file import in_our_layouts
+from minitrain.interop.pytorch.weights_file import in_our_layouts
 from minitrain.nn.arrays import Array
 
 

@@ -12,6 +12,7 @@ from minitrain.errors import UsageError
 from minitrain.interop.pytorch.state_dict import as_array
 from minitrain.interop.pytorch.twins import Twins, channels_first
 from minitrain.nn.arrays import Array
+from minitrain.nn.checks.tokens import IGNORED
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 
@@ -46,10 +47,12 @@ class Plan:
         engine.load_weights(self.start)
         mine = np.array_split(np.arange(len(self.x)), comm.size)[comm.rank]
         history, weights = [], self.start
+        # PyTorch's mean leaves out the ignored targets.
+        counted = np.mean(self.targets != IGNORED) if self.loss is nn.token_cross_entropy else 1.0
         for _ in range(self.steps):
             outputs, cache = engine.forward(self.x[mine], indices=mine)
             losses, doutputs = self.loss(outputs, self.targets[mine])
-            engine.backward(doutputs / len(self.x), cache)
+            engine.backward(doutputs / (len(self.x) * counted), cache)
             gradients = {
                 name: gradient - self.l2 * self.decays(name) * weights[name]
                 for name, gradient in engine.gradients().items()
@@ -59,7 +62,7 @@ class Plan:
             all_outputs, all_losses = map(
                 np.concatenate, zip(*comm.all_gather_objects((outputs, losses)), strict=True)
             )
-            history.append(Step(all_outputs, float(all_losses.mean()), gradients, weights))
+            history.append(Step(all_outputs, float(all_losses.mean() / counted), gradients, weights))
         return history
 
     def decays(self, name: str) -> bool:

@@ -5,16 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from minitrain.errors import UsageError
-from minitrain.files import write_bytes
 from minitrain.interop.pytorch.layouts import Layout, Layouts
+from minitrain.interop.safetensors_file import metadata_of, read_tensor, shapes_in, write_tensors
 from minitrain.nn.arrays import Array
 from minitrain.runs.stored_weights import StoredWeights
-
-SUFFIX = ".safetensors"
 
 
 def write_export(
@@ -22,18 +18,9 @@ def write_export(
 ) -> dict[str, Array]:
     """Return the tensors as written. The file keeps its layouts, so that they can be undone."""
     tensors = layouts.to_torch(weights)
-    about = {"format": "pt", "layouts": json.dumps(layouts.as_json())}
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_bytes(path, save(tensors, about | metadata))
+    write_tensors(path, tensors, {"layouts": json.dumps(layouts.as_json())} | metadata)
     return tensors
-
-
-def is_export(path: Path) -> bool:
-    try:
-        with safe_open(path, "np") as file:
-            return "minitrain" in (file.metadata() or {})
-    except (SafetensorError, OSError):
-        return False
 
 
 def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
@@ -50,27 +37,17 @@ def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
 
 def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> StoredWeights:
     """An export of any version, or a state dict that PyTorch saved, back in minitrain's layouts."""
-    try:
-        with safe_open(path, "np") as file:
-            metadata, keys = file.metadata() or {}, file.keys()
-            ranks = {key: len(file.get_slice(key).get_shape()) for key in keys}
-        if "layouts" in metadata:
+    metadata, shapes = metadata_of(path), shapes_in(path)
+    if "layouts" in metadata:
+        try:
             layouts = Layouts.from_json(json.loads(metadata["layouts"]))
-        elif "minitrain" in metadata and "recipe" not in metadata:  # Undo what version 0.1.0 did.
-            layouts = layouts_by_name(ranks)
-        else:
-            layouts = of_model()
-    except (SafetensorError, OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} cannot be read as safetensors: {error}") from error
-
-    def read(key: str) -> Array:
-        import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
-
-        with safe_open(path, "np") as file:
-            tensor: Array = file.get_tensor(key)
-        return tensor
-
-    return in_our_layouts(StoredWeights(keys, read), layouts)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged: its layouts cannot be read: {error}") from error
+    elif "minitrain" in metadata and "recipe" not in metadata:  # Undo what version 0.1.0 did.
+        layouts = layouts_by_name({key: len(shape) for key, shape in shapes.items()})
+    else:
+        layouts = of_model()
+    return in_our_layouts(StoredWeights(shapes, lambda key: read_tensor(path, key)), layouts)
 
 
 def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredWeights:
@@ -78,8 +55,9 @@ def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredW
     first_names = layouts.first_names()
     keys: dict[str, list[str]] = {}
     for key in state_dict:
-        if key.rpartition(".")[2] != "num_batches_tracked":  # PyTorch's BatchNorm counts; ours need not.
-            keys.setdefault(first_names.get(key, key), []).append(key)
+        name = key.replace("_orig_mod.", "")  # torch.compile adds that.
+        if name.rpartition(".")[2] != "num_batches_tracked":  # PyTorch's BatchNorm counts; ours need not.
+            keys.setdefault(first_names.get(name, name), []).append(key)
 
     def read(name: str) -> Array:
         first, *others = keys[name]
