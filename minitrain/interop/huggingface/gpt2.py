@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from minitrain import models, nn
 from minitrain.interop.huggingface.config import Config
 from minitrain.nn.arrays import Array
 from minitrain.runs.stored_weights import StoredWeights
@@ -50,6 +51,22 @@ def config_for(shape: Mapping[str, Any], dropout: float) -> dict[str, Any]:
         **{theirs: shape[ours] for ours, theirs in _SIZES.items()},
         **{key: values[0] for key, values in _FIXED.items()},
         **dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), dropout),
+    }
+
+
+def model_for(shape: Mapping[str, Any], dropout: float = 0.0) -> nn.Sequential:
+    return models.gpt(**shape, dropout=dropout)
+
+
+def shape_of(layers: Mapping[str, Any], context: int) -> dict[str, Any]:
+    """The inverse of `model_for`, from a model's `named_layers()`. Its table of positions decides the context."""
+    vocabulary, width = layers["tokens"].weight.shape
+    return {
+        "vocabulary": vocabulary,
+        "layers": sum(name.endswith(".attention") for name in layers),
+        "heads": layers["block1.attention.branch.heads"].heads,
+        "width": width,
+        "context": layers["positions"].weight.shape[0],
     }
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from minitrain import nn
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface import gpt2
+from minitrain.interop.huggingface import gpt2, llama
 from minitrain.interop.huggingface.config import Config
 from minitrain.interop.huggingface.hub import HUB, WEIGHTS, WEIGHTS_INDEX, local_folder, weights_file
 from minitrain.interop.safetensors_file import read_tensor, shapes_in
@@ -16,18 +17,22 @@ from minitrain.runs.folder import CHECKPOINT, CONFIG, read_json
 from minitrain.runs.stored_weights import StoredWeights
 
 # For each function of `minitrain.models`, the module that translates its shape and its tensors.
-FORMATS = {"gpt": gpt2}
-_MODEL_TYPES = {"gpt2": "gpt"}
+FORMATS = {"gpt": gpt2, "llama": llama}
+_MODEL_TYPES = {"gpt2": "gpt", "llama": "llama"}
 _HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class Published:
-    """`models.ARCHITECTURE(**shape)` is the model that `source` holds."""
+    """`shape` has the arguments of the function `models.ARCHITECTURE`, and the "context" that the model knows."""
 
     source: str | Path
     architecture: str
     shape: Mapping[str, Any]
+
+    def model(self, dropout: float = 0.0) -> nn.Sequential:
+        model: nn.Sequential = FORMATS[self.architecture].model_for(self.shape, dropout)
+        return model
 
     def weights(self) -> StoredWeights:
         """By our names and in our layouts. Each is read when it is asked for."""

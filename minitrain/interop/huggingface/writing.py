@@ -32,7 +32,7 @@ def write_folder(
     dropout: float = 0.0,
     overwrite: bool = False,
 ) -> dict[str, Array]:
-    """Of the model `models.ARCHITECTURE(**shape)`. Returns the tensors as written."""
+    """`architecture` and `shape` are as in `Published`. Returns the tensors as written."""
     _require_free(folder, overwrite)
     layout = FORMATS[architecture]
     tensors: dict[str, Array] = layout.to_theirs(weights, shape)
