@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _text_line(name: str) -> str:
     path = shakespeare.shakespeare() if name == "shakespeare" else files.OPTICKS
-    text = files.read_text(path)
+    text = "".join(files.pieces_of([path]))
     return f"{name} ({path}): a text of {len(text):,} characters, {len(set(text))} of them different"
 
 

@@ -81,6 +81,11 @@ class Examples:
             x = self._preprocess(x, settings.master_dtype, training=step > 0, indices=indices, **keys)
         return x, np.asarray(targets)
 
+    def documents(self, indices: Array) -> Array | None:
+        """For a packed set, which row of its window each token is from; otherwise None."""
+        of_source = getattr(self._source, "documents", None)
+        return np.asarray(of_source(indices)) if callable(of_source) and len(indices) else None
+
     def fingerprint(self, every: int = 1) -> str:
         """A hash of the arrays' rows. A map-style set may be huge or random, so only its length is known."""
         digest = hashlib.sha256(str(self.count).encode())

@@ -12,7 +12,7 @@ import pytest
 
 from minitrain.data.text import shakespeare
 from minitrain.data.text.loading import load_text
-from minitrain.data.text.windows import Characters
+from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import UsageError
 
 TEXT = "Phænomena of Light,\nand 𝄞 of Colours.\n" * 3
@@ -105,7 +105,7 @@ def test_the_fingerprint_follows_every_change():
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.txt", "Phænomena".encode("latin-1"), "not UTF-8 text: it has byte 0xe6 at position 2"),
+        ("a.txt", "Phænomena".encode("latin-1"), "not UTF-8 text: it has byte 0xe6 in line 1"),
         ("a.txt", TEXT.encode("utf-16"), "not UTF-8 text"),
         ("a.txt", "plain words".encode("utf-16-le"), "not UTF-8 text: it has zero bytes"),
         ("a.txt", b"", "is empty"),
@@ -117,7 +117,11 @@ def test_the_fingerprint_follows_every_change():
         ),
         ("a.bin", b"", "is empty"),
         ("a.bin", bytes(101), "odd number of bytes"),
-        ("a.bin", np.array([20240520] + [1] * 300, "<i4").tobytes(), "llm.c's 1,024-byte header"),
+        (
+            "a.bin",
+            np.array([20240520] + [1] * 300, "<i4").tobytes(),
+            "does not hold the 1 tokens that its header claims",
+        ),
         ("a.npy", b"plain words", "not a whole .npy file"),
         ("a.npy", np.zeros((9, 9), int), r"one row of integer tokens, not int64 values of shape \(9, 9\)"),
         ("a.npy", np.zeros(99), "not float64 values"),
@@ -140,13 +144,14 @@ def test_other_refusals():
     for folder in ("empty", "set"):
         Path(folder).mkdir()
     np.save("set/tokens.npy", TOKENS)
+    Path("set/notes.txt").write_text("notes")
     Path("cut.npy").write_bytes(Path("set/tokens.npy").read_bytes()[:-8])
     for arguments, cause in {
         ("mnist",): "neither a file, a folder nor a text's name",
         ("empty",): "holds no text",
-        ("set",): "a folder of tokens needs a train.bin",
+        ("set",): "tokens.npy holds tokens but .*notes.txt holds text|notes.txt holds text but",
         ("cut.npy",): "not a whole .npy file",
-        ("text.txt", "set/tokens.npy"): "both be text, or both be tokens",
+        ("text.txt", "set/tokens.npy"): "both be text, both be tokens",
         ("text.txt", "short.txt"): "short.txt is too short: it gives 2 tokens to test on",
     }.items():
         with pytest.raises(UsageError, match=cause):

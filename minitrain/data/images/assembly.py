@@ -13,6 +13,7 @@ from minitrain.data.images.labels import standard_labels
 from minitrain.data.images.pixels import STANDARDISED, shape_text, standard_images
 from minitrain.data.images.readers.pictures import match_channels, match_depth
 from minitrain.data.images.readers.raw import Raw
+from minitrain.data.split_names import HELD_OUT_SPLITS
 from minitrain.errors import UsageError
 from minitrain.randomness import uniform_per_example
 
@@ -27,7 +28,7 @@ def for_training(kind: str, splits: dict[str, Raw], size: int | None) -> Entry:
     used, notes = [train], []
     if "train" not in splits:
         notes.append(f"no training set, so {_short(train)} is used")
-    for name in ("test", "validation"):
+    for name in HELD_OUT_SPLITS:
         if (raw := splits.get(name)) is None or raw is train:
             continue
         if raw.labels is None and kind.startswith("IDX"):  # These come in pairs, so a file has gone missing.
@@ -74,7 +75,7 @@ def for_training(kind: str, splits: dict[str, Raw], size: int | None) -> Entry:
 
 
 def for_prediction(kind: str, splits: dict[str, Raw], size: int | None, bits: int | None) -> Entry:
-    raw = next(splits[name] for name in ("test", "validation", "train") if name in splits)
+    raw = next(splits[name] for name in (*HELD_OUT_SPLITS, "train") if name in splits)
     # The training set, where there is one, settles the scale, the axes and the numbering of classes.
     used = [splits["train"], raw] if splits.get("train", raw) is not raw else [raw]
     match_channels(list(splits.values()))
@@ -92,7 +93,7 @@ def for_prediction(kind: str, splits: dict[str, Raw], size: int | None, bits: in
 
 def with_test_set(splits: dict[str, Raw], others: dict[str, Raw]) -> dict[str, Raw]:
     """The training set of `splits`, and the test set among the `others` that the user named."""
-    tests = [others[name] for name in ("test", "validation") if name in others] or [others["train"]]
+    tests = [others[name] for name in HELD_OUT_SPLITS if name in others] or [others["train"]]
     test = next((raw for raw in tests if raw.labels is not None), tests[0])
     _require_labels(test)
     test.notes.append(f"testing on {_short(test)}")

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from minitrain.data.folders import is_run_folder
 from minitrain.data.images.families import Member, looks_like_data, plain_words, read_family, without_copies
 from minitrain.data.images.readers import archives, lists, pictures
-from minitrain.data.images.readers.files import NOT_PIXELS, format_of, has_rows_of_numbers, is_hidden
-from minitrain.data.images.readers.raw import SPLITS, Raw, meaning, words
+from minitrain.data.images.readers.files import NOT_PIXELS, format_of, has_rows_of_numbers
+from minitrain.data.images.readers.raw import Raw
+from minitrain.data.split_names import SPLITS, is_hidden, meaning, plain_split
 from minitrain.errors import UsageError
 
 MAX_DEPTH = 3
@@ -39,7 +41,7 @@ def discover(path: Path, *, alone: bool = False) -> Found:
         return _from_file(path, alone)
     if not path.is_dir():
         raise UsageError(f"{path}: not a regular file or a folder")
-    siblings = _split_folders(path.parent) if _split_of(path) and not alone else {}
+    siblings = _split_folders(path.parent) if plain_split(path.name) and not alone else {}
     if path in siblings.values() and (found := _picture_set(path.parent, siblings)):
         return found[0]
     rejected: list[UsageError] = []
@@ -74,6 +76,7 @@ def _listing(folder: Path) -> tuple[list[str], list[Path]]:
     """The names of the files, and the subfolders. A folder that may not be listed counts as empty."""
     _, folders, files = next(os.walk(folder), (None, [], []))
     visible = [folder / name for name in sorted(folders) if not is_hidden(name)]
+    visible = [inner for inner in visible if not is_run_folder(inner)]
     return [name for name in sorted(files) if not is_hidden(name)], visible
 
 
@@ -81,7 +84,7 @@ def _members_in(folder: Path) -> list[Member]:
     files, folders = _listing(folder)
     paths = [folder / name for name in files if not pictures.is_picture(name)]
     for inner in folders:  # Some unzip tools put each file into a folder of its own name.
-        if looks_like_data(inner.name) and not _split_of(inner):
+        if looks_like_data(inner.name) and not plain_split(inner.name):
             paths += [inner / name for name in _listing(inner)[0] if _wraps(inner, name)]
     return [Member.of(path) for path in paths]
 
@@ -131,18 +134,12 @@ def _archive_set(path: Path) -> Found:
     return Found(path, [str(path)], read)
 
 
-def _split_of(folder: Path) -> str | None:
-    """`Test`, `training_set` and `val-images` are splits; `test tube` and `freight train` are not."""
-    parts = [word for word in words(folder.name) if word not in ("set", "data", "images", "seg")]
-    return SPLITS.get(parts[0]) if len(parts) == 1 else None
-
-
 def _split_folders(folder: Path) -> dict[str, Path]:
     """The subfolders by split. A folder `train` without a second split beside it may be a class."""
     folders = _listing(folder)[1]
     splits: dict[str, Path] = {}
     for inner in folders:
-        if (split := _split_of(inner)) and splits.setdefault(split, inner) != inner:
+        if (split := plain_split(inner.name)) and splits.setdefault(split, inner) != inner:
             raise UsageError(f"{splits[split]} and {inner} could both be the {split} split; move one away")
     if len(splits) == 1 and len(folders) > 1 and _has_pictures(next(iter(splits.values()))):
         return {}
@@ -159,7 +156,7 @@ def _picture_set(place: Path, folders: dict[str, Path]) -> list[Found]:
         return []
     in_class_folders = listed.get("train", ([], None))[1] is not None
     tables = {
-        split: lists.tables_near(folders[split], _split_of(folders[split]))
+        split: lists.tables_near(folders[split], plain_split(folders[split].name))
         for split, (paths, classes) in listed.items()
         # Loose test images beside class folders count as unlabelled, unless --test-data names them.
         if paths and classes is None and not (in_class_folders and _has_pictures(folders[split]))
@@ -208,7 +205,7 @@ def _last_resort(folder: Path) -> list[Found]:
     visible = [path for path in paths if not any(map(is_hidden, path.relative_to(folder).parts))]
     if packed := [_archive_set(path) for path in visible if path.name.lower().endswith(_ARCHIVES)]:
         return packed
-    if _split_of(folder) or any(map(_has_pictures, [folder, *_listing(folder)[1]])):
+    if plain_split(folder.name) or any(map(_has_pictures, [folder, *_listing(folder)[1]])):
         return _picture_set(folder, {"train": folder})
     return []
 

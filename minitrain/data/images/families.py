@@ -11,7 +11,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from minitrain.data.images.readers.files import content_of, format_of
-from minitrain.data.images.readers.raw import ROLES, SPLITS, Raw, meaning, words
+from minitrain.data.images.readers.raw import ROLES, Raw
+from minitrain.data.split_names import SPLITS, meaning, words
 from minitrain.errors import UsageError
 
 _PACKING = {"gz", "gzip", "bz2", "xz", "zip"}

@@ -1,103 +1,155 @@
-"""What `--data` means for a language model: a name, UTF-8 text, or a file of tokens."""
+"""What `--data` means for a language model: which files train, which test, and what they hold."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
-from minitrain.data.folders import lies_inside
+from minitrain.data.folders import is_run_folder, lies_inside
+from minitrain.data.split_names import HELD_OUT_SPLITS, SPLITS, is_hidden, meaning, plain_split, words
 from minitrain.data.text.shakespeare import shakespeare
-from minitrain.data.text.windows import TokenFile
 from minitrain.errors import UsageError
 
 OPTICKS = Path(__file__).with_name("opticks.txt")
 NAMES = ("opticks", "shakespeare")
-TRAIN, TEST = "train.bin", "val.bin"  # nanoGPT's names.
+PIECE = 1 << 16  # Characters that are read together.
 
-_LLM_C_MAGIC = (20240520, 20240801)
+Kind = Literal["text", "tokens", "JSON rows"]
+_KINDS: dict[str, Kind] = {".npy": "tokens", ".bin": "tokens", ".jsonl": "JSON rows", ".ndjson": "JSON rows"}
 
 
 @dataclass(frozen=True)
 class Corpus:
     source: str  # A name, or an absolute path.
-    content: str | TokenFile
-    test: TokenFile | None = None  # Where a folder has a test set of its own.
+    train: list[Path]
+    test: list[Path] = field(default_factory=list)
+    unused: list[Path] = field(default_factory=list)
 
 
-def read_corpus(source: str, without: str | None = None) -> Corpus:
-    """A folder of text leaves out the file or folder `without`, its test set, if that lies inside it."""
+def find_corpus(source: str, *, alone: bool = False, without: str | None = None) -> Corpus:
+    """Naming the training split brings in the others, unless it is wanted `alone`.
+
+    A folder leaves out the file or folder `without`, its test set, if that lies inside it.
+    """
     if source in NAMES:
-        return Corpus(source, read_text(OPTICKS if source == "opticks" else shakespeare()))
+        return Corpus(source, [OPTICKS if source == "opticks" else shakespeare()])
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if not source or not os.path.exists(path):
         raise UsageError(f"{source!r} is neither a file, a folder nor a text's name ({', '.join(NAMES)})")
-    if (path / TRAIN).exists():
-        test = read_tokens(path / TEST) if (path / TEST).exists() else None
-        return Corpus(str(path), read_tokens(path / TRAIN), test)
-    if _holds_tokens(path):
-        return Corpus(str(path), read_tokens(path))
-    files = _texts_in(path) if path.is_dir() else [path]
+    files = list(_files_in(path))
+    if not alone and _stated_split(path) == "train":
+        for other in _entries(path.parent):
+            if (split := _stated_split(other)) in HELD_OUT_SPLITS and _family(other) == _family(path):
+                files += [(file, split) for file, _ in _files_in(other)]
     if without and without not in NAMES and lies_inside(without, path):
-        files = [file for file in files if not file.resolve().is_relative_to(Path(without).resolve())]
+        files = [pair for pair in files if not pair[0].resolve().is_relative_to(Path(without).resolve())]
         if not files:
             raise UsageError(f"{path} holds nothing to train on besides its test set, {without}")
-    text = "".join(map(read_text, files))
-    if not text:
+    if not files:
         raise UsageError(f"{path} is empty: it holds no text")
-    return Corpus(str(path), text)
+
+    def of(wanted: str) -> list[Path]:
+        return [file for file, split in files if split == wanted]
+
+    train, test = of("train"), next(filter(None, map(of, HELD_OUT_SPLITS)), [])
+    used = {*train, *test}
+    return Corpus(str(path), train, test, [file for file, _ in files if file not in used])
 
 
-def read_text(path: Path) -> str:
-    """A byte-order mark is dropped, and Windows' line ends are read as "\\n"."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        found = f"it has byte 0x{error.object[error.start]:02x} at position {error.start:,}"
-        raise UsageError(f"{path} is not UTF-8 text: {found}. Save it as UTF-8") from error
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8")
-    return text
+def corpus_without_split_names(source: str, without: str | None) -> Corpus:
+    """As version 0.1 read it, for its runs: every file trains, and only val.bin beside train.bin tests."""
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if (path / "train.bin").exists():
+        return Corpus(str(path), [path / "train.bin"], list(path.glob("val.bin")))
+    corpus = find_corpus(source, alone=True, without=without)
+    return Corpus(corpus.source, sorted(corpus.train + corpus.test + corpus.unused))
 
 
-def read_tokens(path: Path) -> TokenFile:
-    """A one-dimensional .npy file of integers, or raw little-endian uint16."""
-    size = path.stat().st_size
-    if not size:
-        raise UsageError(f"{path} is empty: it holds no tokens")
-    if path.suffix.lower() != ".npy":
-        if size % 2:
-            raise UsageError(f"{path} has an odd number of bytes, {size:,}, so it is not raw uint16 tokens")
-        if np.isin(np.fromfile(path, "<i4", count=1), _LLM_C_MAGIC).any():
-            raise UsageError(
-                f"{path} starts with llm.c's 1,024-byte header; save the tokens after it as .npy"
-            )
-        return TokenFile(path, np.dtype("<u2"), 0, size // 2)
-    try:
-        array = np.lib.format.open_memmap(path, "r")  # type: ignore[no-untyped-call, unused-ignore]
-    except Exception as error:  # Its header parser raises several kinds.
-        raise UsageError(f"{path} is not a whole .npy file of tokens: {error}") from error
-    if array.ndim != 1 or array.dtype.kind not in "iu":
+def kind_of(files: list[Path]) -> Kind:
+    """A .json file holds rows, unless it is one of a folder of texts."""
+    kinds = {
+        _KINDS.get(file.suffix.lower(), "text"): file for file in files if file.suffix.lower() != ".json"
+    }
+    if len(kinds) > 1:
+        (kind, file), (other_kind, other), *_ = kinds.items()
         raise UsageError(
-            f"{path} must hold one row of integer tokens, not {array.dtype} values of shape {array.shape}"
+            f"{file} holds {kind} but {other} holds {other_kind}; name what to use with --data and --test-data"
         )
-    return TokenFile(path, array.dtype, array.offset, len(array))
+    if "tokens" in kinds and len(files) > 1:
+        raise UsageError(
+            f"{files[0]} and {files[1]} are in one split, but a split is only one file of tokens; name it with "
+            "--data, and a test set with --test-data"
+        )
+    return next(iter(kinds), "JSON rows")
 
 
-def _holds_tokens(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".bin") and path.is_file()
+def pieces_of(files: list[Path]) -> Iterator[str]:
+    """Their text, a piece at a time. A byte-order mark is dropped, and Windows' line ends are read as "\\n"."""
+    for path in files:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            line = 1
+            while piece := file.read(PIECE):
+                try:
+                    piece.encode()
+                except UnicodeEncodeError as error:
+                    line += piece.count("\n", 0, error.start)
+                    found = f"it has byte 0x{ord(piece[error.start]) & 0xFF:02x} in line {line:,}"
+                    raise UsageError(f"{path} is not UTF-8 text: {found}. Save it as UTF-8") from error
+                if "\0" in piece:
+                    raise UsageError(
+                        f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8"
+                    )
+                line += piece.count("\n")
+                yield piece
 
 
-def _texts_in(folder: Path) -> list[Path]:
-    """Every file under it that is not hidden, in the order of their paths."""
-    files: list[Path] = []
-    for path in sorted(folder.iterdir(), key=lambda path: path.name):
-        if path.name.startswith("."):
-            continue
-        if _holds_tokens(path):
-            raise UsageError(
-                f"{path} is no text, and a folder of tokens needs a {TRAIN}. Name the file itself with --data, "
-                "and a test set with --test-data"
-            )
-        files += _texts_in(path) if path.is_dir() else [path]
-    return files
+def _files_in(path: Path) -> Iterator[tuple[Path, str | None]]:
+    """Every file at or under it, in the order of their paths, with its split. None is for an unused one."""
+    if not path.is_dir():
+        yield path, "train"
+        return
+    for entry, split in _splits_of(_entries(path)).items():
+        for file, inner in _files_in(entry):
+            yield file, inner if split == "train" else split
+
+
+def _entries(folder: Path) -> list[Path]:
+    entries = sorted(folder.glob("*"), key=lambda path: path.name)
+    return [
+        path
+        for path in entries
+        if not is_hidden(path.name) and not is_run_folder(path)
+        if not folder.resolve().is_relative_to(path.resolve())  # A link that leads back up.
+    ]
+
+
+def _splits_of(entries: list[Path]) -> dict[Path, str | None]:
+    """A name states a split if it says nothing else, or if another differs from it only in the split.
+
+    Beside a named training set and a test set, the other entries are not used: they are notes, scripts, or the
+    whole text that the splits were cut from.
+    """
+    stated: dict[tuple[str, ...], set[str | None]] = {}
+    for entry in entries:
+        stated.setdefault(_family(entry), set()).add(_stated_split(entry))
+    named = {
+        entry: split
+        for entry in entries
+        if (split := _stated_split(entry))
+        if plain_split(entry.stem) or len(stated[_family(entry)] - {None}) > 1
+    }
+    if tokens := {entry: split for entry, split in named.items() if _KINDS.get(entry.suffix) == "tokens"}:
+        named = tokens  # Not the texts that they were made from.
+    trains = [entry for entry, split in named.items() if split == "train"]
+    is_whole = trains and (len(trains) < len(named) or trains[0].suffix in _KINDS)
+    return {entry: named.get(entry, None if is_whole else "train") for entry in entries}
+
+
+def _stated_split(path: Path) -> str | None:
+    return plain_split(path.name) if path.is_dir() else meaning(path.name, SPLITS)
+
+
+def _family(path: Path) -> tuple[str, ...]:
+    """What the names of one data set's splits and their numbered parts have in common."""
+    return tuple(word for word in words(path.name) if word not in SPLITS and not word.isdecimal())

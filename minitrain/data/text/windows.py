@@ -1,58 +1,14 @@
 """Text as a language model sees it: one long row of tokens, cut into windows."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
-from minitrain.errors import UsageError
-from minitrain.nn.arrays import Array, DType
+from minitrain.data.text.token_files import TokenFile
+from minitrain.data.text.tokenizing import Characters, Tokenizer
+from minitrain.nn.arrays import Array
 
-
-class Tokenizer(Protocol):
-    def encode(self, text: str) -> Array: ...
-
-    def decode(self, tokens: Iterable[int]) -> str: ...
-
-
-@dataclass(frozen=True)
-class Characters:
-    """The simplest tokenizer: token i is `characters[i]`."""
-
-    characters: str
-
-    def encode(self, text: str) -> Array:
-        if unknown := set(text) - set(self.characters):
-            first = min(unknown, key=text.index)
-            line = text.count("\n", 0, text.index(first)) + 1
-            raise UsageError(
-                f"{first!r} (U+{ord(first):04X}) in line {line} is outside the vocabulary: the model knows only "
-                f"the {len(self.characters)} characters of the text that it was first trained on"
-            )
-        token = {character: number for number, character in enumerate(self.characters)}
-        return np.fromiter(map(token.__getitem__, text), np.int32, len(text))
-
-    def decode(self, tokens: Iterable[int]) -> str:
-        return "".join(self.characters[token] for token in tokens)
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    """Tokens on disk. Each slice is mapped anew, since what is read of a lasting map stays resident."""
-
-    path: Path
-    dtype: DType
-    offset: int  # Of the first token, in bytes.
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, part: slice) -> Array:
-        return np.array(np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))[part])
-
+__all__ = ["Characters", "Tokenizer", "Tokens", "Windows", "split"]
 
 Tokens = Array | TokenFile
 

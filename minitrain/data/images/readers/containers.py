@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from minitrain.data.images.limits import require_memory
 from minitrain.data.images.readers.binary import read_npy
 from minitrain.data.images.readers.files import unpacked, zip_members
-from minitrain.data.images.readers.raw import ROLES, SPLITS, Raw, meaning, words
+from minitrain.data.images.readers.raw import ROLES, Raw
+from minitrain.data.split_names import SPLITS, meaning, words
 from minitrain.errors import UsageError
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from minitrain.data.images.limits import require_memory
+from minitrain.data.split_names import is_hidden
 from minitrain.errors import UsageError
 
 _PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -29,11 +30,6 @@ _OTHER_FORMATS = {b"MATLAB ": "a MATLAB file", b"PAR1": "a Parquet file"}
 _HEAD_BYTES = 1 << 16
 CONVERT = "which minitrain does not read; 'Other formats' in docs/data.md shows how to convert it"
 NOT_PIXELS = "not a table with one image a row; if it labels image files, name their folder instead"
-
-
-def is_hidden(name: str) -> bool:
-    """Whether an operating system or a tool, not the user, made this file or folder."""
-    return (name != ".." and name.startswith((".", "~$"))) or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def files_under(folder: str | Path, ancestors: tuple[str, ...] = ()) -> list[str]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from minitrain.data.images.readers.cells import number_in, rows_in
 from minitrain.data.images.readers.columns import LABEL_NAMES, ROW_NAMES, pattern_of
-from minitrain.data.images.readers.files import is_hidden
-from minitrain.data.images.readers.raw import ROLES, SPLITS, Raw, meaning, words
+from minitrain.data.images.readers.raw import ROLES, Raw
 from minitrain.data.images.readers.table import labels_in
+from minitrain.data.split_names import SPLITS, is_hidden, meaning, words
 from minitrain.errors import UsageError
 
 _MAX_COLUMNS = 64

@@ -1,16 +1,10 @@
-"""What a reader returns, and the words by which names tell one split or role from another."""
+"""What a reader returns, and the words by which names tell images from labels."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing", "t10k"], "test"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-}
 ROLES = {
     **dict.fromkeys(["x", "image", "images", "imgs", "features", "inputs"], "images"),
     **dict.fromkeys(["y", "label", "labels", "target", "targets"], "labels"),
@@ -32,13 +26,3 @@ class Raw:
     names: list[str] | None = None
     class_names: list[str] | None = None
     notes: list[str] = field(default_factory=list)  # What was detected, for the description.
-
-
-def words(name: str) -> list[str]:
-    """`mnistTrain-images.idx3` gives mnist, train, images, idx3."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[XY]\b)", " ", name).lower())
-
-
-def meaning(name: str, vocabulary: dict[str, str]) -> str | None:
-    """The split or role that a name states. The last word counts: `test_run_train.csv` is for training."""
-    return next((vocabulary[word] for word in reversed(words(name)) if word in vocabulary), None)
