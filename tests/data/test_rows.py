@@ -88,7 +88,7 @@ def test_packing_keeps_each_row_whole_and_once():
     padded, packed = load(rows, 19), load(rows, 19, pack=True)
     assert not hasattr(padded.train, "documents")
     assert (len(padded.train), len(padded.test)) == (180, 20)
-    assert len(packed.train) < 130
+    assert sum(sorted(np.count_nonzero(x) for x, _ in packed.train)[:2]) > 19  # No two would fit in one.
     for alone, together in ((padded.train, packed.train), (padded.test, packed.test)):
         found = []
         for (x, y), ids in zip(together, together.documents(np.arange(len(together))), strict=True):
@@ -154,7 +154,7 @@ def test_what_the_model_cannot_take_is_refused():
 
     with pytest.raises(UsageError, match="line 1: the chat template rewrites"):
         load([{"messages": chat("Q", "yes", "A", "no")}], 32, 12, Forgetful)
-    with pytest.raises(UsageError, match="line 1: token 11, .* outside the vocabulary"):
+    with pytest.raises(UsageError, match=r"line 1: token 11, .* outside the vocabulary"):
         load([{"text": "no"}], 32, 11, Words)
     with pytest.raises(UsageError, match=r"line 2: 'c' \(U\+0063\) is outside"):
         load([{"text": "ab"}, {"text": "abc"}], 32, 2, lambda: Characters("ab"))
