@@ -163,7 +163,7 @@ def test_an_export_is_a_starting_model(run, folder):
         ({"heads": 4}, "--heads is 4, but .*run has 2"),
         ({"width": 128}, "--width is 128, but .*run has 8"),
         ({"context": 7}, "knows only 6 positions"),
-        ({"data": "new.txt"}, r"new.txt: 'Z' \(U\+005A\) in line 2 is outside the vocabulary"),
+        ({"data": "new.txt"}, r"new.txt, line 2: 'Z' \(U\+005A\) is outside the vocabulary"),
         ({"data": "tokens.npy"}, "token 99, at position 40, is outside the vocabulary"),
         ({"init_from": "nowhere"}, "there is no .*nowhere"),
         ({"image_size": 28}, "--image-size does not apply"),
