@@ -41,7 +41,7 @@ def train(comm):
 
 world = Communicator()
 if world.rank == 0:
-    print(" T  S parameters a rank bytes sent a step  last loss  hash")
+    print(" T  S parameters per rank bytes sent per step  last loss  hash")
 for size in (size for size in (1, 2, 4) if size <= world.size):
     group = world.split(int(world.rank < size))
     if world.rank < size:

@@ -17,7 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--stage", choices=STAGES, default="zero2")
 parser.add_argument("--width", type=int, default=512)
 parser.add_argument("--rows", type=int, default=1024, help="examples on each rank")
-parser.add_argument("--layers-a-unit", type=int, default=1, help="of 8 layers in all")
+parser.add_argument("--layers-per-unit", type=int, default=1, help="of 8 layers in all")
 parser.add_argument("--latency", type=float, default=2, help="ms for each collective")
 parser.add_argument("--bandwidth", type=float, default=100, help="MB/s")
 flags = parser.parse_args()
@@ -44,7 +44,7 @@ class SlowNetwork:
 def record(comm, kind):
     """The second of two rounds: its spans as (category, name, start, end) in ms, its peak, and its gradients."""
     layers = nn.Sequential(*(nn.Linear(flags.width, flags.width) for _ in range(8)))
-    bucket_size, dtype = flags.layers_a_unit * 4 * (flags.width + 1) * flags.width, np.dtype(np.float32)
+    bucket_size, dtype = flags.layers_per_unit * 4 * (flags.width + 1) * flags.width, np.dtype(np.float32)
     units = make_units(
         layers, ranks=comm.size, dtype=dtype, bucket_size=bucket_size, recompute=False, meter=comm.meter
     )

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,9 @@ from minitrain.course.starter import questions
 
 ALL = assignments()
 EACH = pytest.mark.parametrize("assignment", ALL, ids=lambda assignment: assignment.id)
+LECTURES = pytest.mark.parametrize(
+    "assignment", [a for a in ALL if (a.folder / "lecture").is_dir()], ids=lambda a: a.id
+)
 MISTAKES = [pytest.param(a.number, m, id=f"{a.id}-{m.name}") for a in ALL for m in planted(a)[0]]
 
 
@@ -63,6 +68,33 @@ def test_there_are_hints_a_key_a_challenge_and_five_mistakes(assignment):
     )
     assert assignment.hours and assignment.experiment and assignment.experiment_prints
     assert len(planted(assignment)[0]) >= 5
+
+
+@LECTURES
+def test_the_notes_have_their_five_parts_and_repeat_no_line_of_the_handout(assignment):
+    notes, handout = ((assignment.folder / name).read_text() for name in ("lecture/notes.md", "handout.md"))
+    assert list(sections(notes)) == [
+        "The problem",
+        "The idea",
+        "Memory and traffic",
+        "Predict",
+        "What others call it",
+    ]
+    assert "(figure.png)" in notes and "(lecture/notes.md)" in handout
+    assert [line for line in notes.splitlines() if len(line) > 60 and line in handout] == []
+
+
+@pytest.mark.slow
+@LECTURES
+def test_the_starter_reveals_what_a_run_gives_today(assignment, trial, tmp_path):
+    subprocess.run([sys.executable, assignment.folder / "lecture/draw.py", tmp_path], check=True, timeout=120)
+    command, made = [sys.executable, "-m", "harness", "reveal"], trial(assignment.number)
+    revealed = subprocess.run(command, cwd=made.folder / "grader", capture_output=True, text=True).stdout
+    assert revealed == (tmp_path / "answer.txt").read_text()
+    assert {name for name in made.starter if name.startswith("lecture/")} == {
+        "lecture/notes.md",
+        "lecture/figure.png",
+    }
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from minitrain.parallel.tensor import ColumnParallelLinear
 
 
 @on_ranks(2, 3)
-def test_one_slice_a_rank(comm):
+def test_one_slice_per_rank(comm):
     in_both_precisions(check_column, comm, comm.size)
 
 

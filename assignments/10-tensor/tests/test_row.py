@@ -6,12 +6,12 @@ from minitrain.parallel.tensor import RowParallelLinear
 
 
 @on_ranks(2, 3)
-def test_one_slice_a_rank(comm):
+def test_one_slice_per_rank(comm):
     in_both_precisions(check_row, comm, comm.size)
 
 
 @on_ranks(2, 1)
-def test_several_slices_a_rank(comm):
+def test_several_slices_per_rank(comm):
     in_both_precisions(check_row, comm, 4)
 
 

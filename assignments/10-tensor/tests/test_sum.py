@@ -14,7 +14,7 @@ def check_sum(comm, each, shape, *, dtype):
         "only a rank's first term counts.": terms[:, 0].sum(axis=0),
     }
     same(
-        f"The sum of {each} term(s) a rank",
+        f"The sum of {each} term(s) per rank",
         got,
         terms.sum(axis=(0, 1)),
         remember("every term counts once."),

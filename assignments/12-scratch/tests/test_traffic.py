@@ -8,7 +8,7 @@ PASSES = {"logits": 1, "accumulate": 3, "update": 0}
 LIKELY = {
     "logits": "a layer is gathered twice, or more than its weights are.",
     "accumulate": "an all-reduce, which costs two passes, where a reduce-scatter would do; or a needless gather.",
-    "update": "weights or gradients are sent. Adam works on shards, and the norm needs one number a rank.",
+    "update": "weights or gradients are sent. Adam works on shards, and the norm needs one number per rank.",
 }
 
 

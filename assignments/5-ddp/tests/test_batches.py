@@ -23,4 +23,4 @@ def test_the_steps_walk_through_each_epochs_order(drop_last, shuffle):
             likely = remember(
                 f"steps count from 1, and this one is in epoch {epoch}, which has an order of its own."
             )
-            expect_close(f"The batch of step {step} ({examples} examples, 5 a batch)", batch, want, likely)
+            expect_close(f"The batch of step {step} ({examples} examples, 5 per batch)", batch, want, likely)

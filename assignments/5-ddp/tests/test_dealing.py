@@ -16,9 +16,7 @@ def test_micro_batch_k_goes_to_replica_k_mod_r(size, group):
                 hand.append(pile.pop(0) if pile else batch[:0])
         for rank in range(size):
             got, want = micro_batches(batch, micro, rank, size, group), hands[rank // group]
-            case = (
-                f"rank {rank} of {size} ({length} examples, {micro} a micro-batch, {group} rank(s) a replica)"
-            )
+            case = f"rank {rank} of {size} ({length} examples, {micro} per micro-batch, {group} rank(s) per replica)"
             likely = remember(
                 "every rank needs the same number of rounds, with an empty array where it has no examples."
             )

@@ -4,7 +4,7 @@ from stages import Bench, check_fields, check_steps, check_values
 
 
 @on_ranks(2, 3, 4)
-def test_one_micro_batch_a_rank(comm):
+def test_one_micro_batch_per_rank(comm):
     bench = Bench(comm, Zero1)
     check_fields(bench)
     check_steps(bench, busy=[comm.size])

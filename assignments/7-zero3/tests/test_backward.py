@@ -4,7 +4,7 @@ from stages import Bench, check_steps, check_values
 
 
 @on_ranks(2, 3, 4)
-def test_one_micro_batch_a_rank(comm):
+def test_one_micro_batch_per_rank(comm):
     check_steps(Bench(comm, Zero3), busy=[comm.size])
 
 
