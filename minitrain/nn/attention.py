@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from minitrain.nn import tiled_attention
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.tokens import require_heads
 from minitrain.nn.hyperparameters import plain
@@ -16,6 +17,8 @@ class CausalAttention(Layer):
     Q, K and V are each cut into H heads of D = C/H columns. Heads never mix, so a copy with fewer `heads`
     and a later `first_head` gives the very bits of those heads.
     """
+
+    uses_ring = True  # It can work on a part of its window; see parallel/context.py.
 
     def __init__(self, heads: int, *, dropout: float = 0.0) -> None:
         if heads < 1:
@@ -53,6 +56,8 @@ class CausalAttention(Layer):
         examples, _, length, depth = q.shape
         if context.kv_cache is not None:
             k, v = context.kv_cache.extend(context.use(self.name), k, v, context.places)
+        if tiled_attention.is_needed(length, context):  # The same result for long windows, without storing P.
+            return tiled_attention.attend(q, k, v, context, self)
         p = regroup(regroup(q * depth**-0.5, like=k) @ k.swapaxes(2, 3), like=q)
         p += np.where(visible(length, context), 0, -np.inf).astype(p.dtype)
         p -= row_max(p)
@@ -73,6 +78,8 @@ class CausalAttention(Layer):
 
         P is 0 above the diagonal, and so is dS: the mask needs no step of its own.
         """
+        if tiled_attention.is_tiled(cache):
+            return tiled_attention.attend_backward(dy, q, k, v, cache)
         p, keep = cache
         dy, p, scale = regroup(split_heads(dy, self.heads), like=k), regroup(p, like=k), q.shape[3] ** -0.5
         keep = None if keep is None else regroup(keep, like=k)

@@ -23,6 +23,7 @@ class LossTerm:
     name: str
     value: float
     gradient: float = 1.0
+    share: float = 1.0  # Of the window, if the value is a mean over only some of its tokens.
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,10 @@ class Context:
 
         Keep the term in the cache. In backward, add `term.gradient` · ∂value/∂v to the gradient of each v.
         """
-        term = self.loss_terms.setdefault(self.use(f"loss term {name}"), LossTerm(name, 0.0))
+        key, share = f"loss term {name}", 1.0
+        if self.places is not None and self.window:  # Each part of a window has a term of its own.
+            key, share = f"{key} from {self.places[0]}", len(self.places) / self.window
+        term = self.loss_terms.setdefault(self.use(key), LossTerm(name, 0.0, share=share))
         term.value = float(value)
         return term
 

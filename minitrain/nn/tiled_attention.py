@@ -8,13 +8,13 @@ product, but the tiles above the diagonal, nearly half of all, are never compute
 Queries are (N, H, L, D). Keys and values are (N, G, L, D), and H/G query heads share each of their G heads.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
-from minitrain.nn.kernels.tiles import Masks, Tile, Tiles
+from minitrain.nn.kernels.tiles import Heads, Masks, Tile, Tiles, masks_of
 from minitrain.nn.layer import Context
 
 LONGEST_PLAIN = 256  # Tokens. Up to this length, tiles save little memory and no time.
@@ -76,55 +76,50 @@ class RunningGradient:
 
 
 @dataclass(frozen=True)
-class WholeWindow:
-    """All keys and values are on this rank. parallel/context.py has the same two passes for when they are not."""
+class NoRing:
+    """All keys and values are on this rank. The `Ring` of parallel/context.py has the same two passes."""
 
-    window: int
-    documents: Array | None
+    query_places: Array
+    key_places: Array
 
     def forward(self, q: Array, k: Array, v: Array, masks: Masks) -> tuple[Array, Array]:
         softmax = RunningSoftmax(q)
-        softmax.add(k, v, self._tiles(q, masks))
+        softmax.add(k, v, masks.tiles(self.query_places, self.key_places))
         return softmax.result()
 
     def backward(
         self, dy: Array, q: Array, k: Array, v: Array, y: Array, log_sum_exp: Array, masks: Masks
     ) -> tuple[Array, Array, Array]:
         gradient, dk, dv = RunningGradient(dy, q, y, log_sum_exp), np.zeros_like(k), np.zeros_like(v)
-        gradient.add(k, v, dk, dv, self._tiles(q, masks))
+        gradient.add(k, v, dk, dv, masks.tiles(self.query_places, self.key_places))
         return gradient.dq, dk, dv
-
-    def _tiles(self, q: Array, masks: Masks) -> Tiles:
-        """When sampling, the keys reach further back than the queries."""
-        places = np.arange(self.window)
-        return masks.tiles(places[-q.shape[2] :], places)
 
 
 def is_needed(length: int, context: Context) -> bool:
     return length > LONGEST_PLAIN or context.ring is not None
 
 
-def forward(
-    q: Array, k: Array, v: Array, context: Context, name: str, dropout: float, first_head: int
-) -> tuple[Array, Cache]:
+def is_tiled(cache: Cache) -> bool:
+    return isinstance(cache[-1], Masks)
+
+
+def attend(q: Array, k: Array, v: Array, context: Context, layer: Heads) -> tuple[Array, Cache]:
     """softmax(Q Kᵀ / √D) V, with the heads side by side: (N, L, H·D). The next layer keeps that array anyway."""
     examples, heads, length, depth = q.shape
-    source = context.ring or WholeWindow(k.shape[2], context.documents)
-    indices = np.arange(examples) if context.indices is None else context.indices
-    masks = Masks(range(first_head, first_head + heads), k.shape[1], source.window, indices, source.documents)
-    if context.training and dropout:
-        masks = replace(masks, dropout=dropout, key=context.draw(name))
-    y, log_sum_exp = source.forward(q * depth**-0.5, k, v, masks)
+    places = np.arange(length) if context.places is None else context.places
+    masks = masks_of(layer, context, examples, k.shape[1], places)
+    passes = context.ring or NoRing(places, places if context.kv_cache is None else np.arange(k.shape[2]))
+    y, log_sum_exp = passes.forward(q * depth**-0.5, k, v, masks)
     y = y.swapaxes(1, 2).reshape(examples, length, heads * depth)
-    return y, (y, log_sum_exp, masks, source)
+    return y, (y, log_sum_exp, passes, masks)
 
 
-def backward(dy: Array, q: Array, k: Array, v: Array, cache: Cache) -> tuple[Array, Array, Array]:
+def attend_backward(dy: Array, q: Array, k: Array, v: Array, cache: Cache) -> tuple[Array, Array, Array]:
     """dQ, dK and dV, from dy (N, L, H·D)."""
-    y, log_sum_exp, masks, source = cache
+    y, log_sum_exp, passes, masks = cache
     examples, heads, length, depth = q.shape
     dy, y = (each.reshape(examples, length, heads, depth).swapaxes(1, 2).copy() for each in (dy, y))
-    dq, dk, dv = source.backward(dy, q * depth**-0.5, k, v, y, log_sum_exp, masks)
+    dq, dk, dv = passes.backward(dy, q * depth**-0.5, k, v, y, log_sum_exp, masks)
     return dq * depth**-0.5, dk, dv
 
 

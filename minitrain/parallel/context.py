@@ -32,12 +32,10 @@ def zigzag(window: int, blocks: int) -> Array:
 class Ring:
     """Attention for this rank's tokens, which are its blocks side by side. Both passes are collective."""
 
-    def __init__(self, group: Communicator, blocks: int, window: int, documents: Array | None = None) -> None:
-        """Every rank has the `documents` (N, L) of the whole window, so they need not travel."""
+    def __init__(self, group: Communicator, blocks: int, window: int) -> None:
         self.group = group
         self.blocks = blocks
         self.window = window
-        self.documents = documents
         self.places = zigzag(window, blocks)
         each = blocks // group.size
         self.own = range(group.rank * each, (group.rank + 1) * each)

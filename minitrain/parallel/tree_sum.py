@@ -45,6 +45,12 @@ def tree_sum(terms: Sequence[Array], group: Communicator) -> Array:
     return whole[:size].reshape(terms[0].shape)
 
 
+def local_tree_sum(terms: Sequence[Array]) -> Array:
+    """The same tree, over terms that are all on this rank."""
+    middle = len(terms) // 2
+    return local_tree_sum(terms[:middle]) + local_tree_sum(terms[middle:]) if middle else terms[0]
+
+
 def subtrees_by_rank(slices: int, ranks: int) -> list[list[Span]]:
     """For each rank, from left to right, the (lo, hi) of the largest subtrees that lie within its slices."""
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
 from minitrain.nn.arrays import Array
+from minitrain.nn.layer import Context
 from minitrain.randomness import uniform_at
 
 ROWS, COLUMNS = 128, 1024  # A tile of this size stays in a core's own cache.
@@ -35,9 +37,9 @@ class Masks:
     kv_heads: int
     window: int
     indices: Array  # (N,): the examples' places in the data set.
-    documents: Array | None  # (N, window)
-    dropout: float = 0.0
-    key: tuple[int | str, ...] = ()  # Of the dropout.
+    starts: Array | None  # [n, i]: where the document of the query at place i starts.
+    dropout: float
+    key: tuple[int | str, ...]  # Of the dropout.
 
     def tiles(self, query_places: Array, key_places: Array) -> Tiles:
         """The tiles in which a query may see a key. The tokens' places in the window are in ascending order."""
@@ -52,12 +54,10 @@ class Masks:
                 yield Tile(queries, keys, hidden, self._keep(examples, number, i, j), self.dropout)
 
     def _hidden(self, examples: slice, i: Array, j: Array) -> Array | None:
-        """The query at place i sees the key at place j if j ≤ i, and both are in one document."""
+        """The query at place i sees the key at place j if start ≤ j ≤ i."""
         hidden: Array | None = i[:, None] < j if i[0] < j[-1] else None
-        if self.documents is not None:
-            documents = self.documents[examples]
-            apart = documents[:, i, None] != documents[:, None, j]
-            hidden = apart if hidden is None else apart | hidden
+        if self.starts is not None and (starts := self.starts[examples, i, None]).max() > j[0]:
+            hidden = j < starts if hidden is None else (j < starts) | hidden
         return hidden
 
     def _keep(self, examples: slice, head: int, i: Array, j: Array) -> Array | None:
@@ -66,6 +66,33 @@ class Masks:
             return None
         entries = i[:, None] * self.window + j
         return uniform_at(self.indices[examples], entries, "attention", head, *self.key) >= self.dropout
+
+
+class Heads(Protocol):
+    """An attention layer."""
+
+    name: str
+    heads: int
+    first_head: int
+    dropout: float
+
+
+def masks_of(layer: Heads, context: Context, examples: int, kv_heads: int, places: Array) -> Masks:
+    """For queries at these `places`."""
+    starts = None
+    if context.documents is not None:
+        starts = np.zeros((examples, places.max() + 1), int)
+        starts[:, places] = places - context.positions
+    dropout = layer.dropout if context.training else 0.0
+    return Masks(
+        range(layer.first_head, layer.first_head + layer.heads),
+        kv_heads,
+        context.window or len(places),
+        np.arange(examples) if context.indices is None else context.indices,
+        starts,
+        dropout,
+        context.draw(layer.name) if dropout else (),
+    )
 
 
 def _cuts(examples: int, query_places: Array, key_places: Array) -> Iterator[tuple[slice, slice, slice]]:
