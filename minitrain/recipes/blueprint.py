@@ -1,8 +1,8 @@
-"""What rebuilds a GPT and its tokenizer, and how to read that from whatever `--init-from` names."""
+"""What rebuilds a language model and its tokenizer, and how to read that from whatever `--init-from` names."""
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,14 @@ from minitrain.interop.huggingface.hub import HUB, TOKENIZER
 from minitrain.interop.huggingface.reading import is_published, read_published
 from minitrain.interop.huggingface.tokenizer import load_tokenizer, tokenizer_files
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
+from minitrain.nn.rotary import Scaling
 from minitrain.runs.folder import CONFIG, read_config
+from minitrain.validation import require
+
+TEXT_RECIPES = ("gpt", "llama")
+_SIZES = ("vocabulary", "layers", "heads", "width", "positions", "context")
+_OF_LLAMA = ("kv_heads", "ffn_width", "head_dim", "rope_theta", "rope_scaling", "norm_eps", "tied")
+_MOST_LAYERS = 10_000  # Far more would take minutes just to declare, before any check of memory could run.
 
 
 @dataclass(frozen=True)
@@ -24,13 +31,31 @@ class Blueprint:
     layers: int
     heads: int
     width: int
-    positions: int  # Rows of the position table.
-    context: int  # The window that the model was trained on, which may be shorter.
+    positions: int  # Rows of a GPT's position table; for a Llama, the longest window that it was trained on.
+    context: int  # The window of this run, which may be shorter.
     tokenizer: dict[str, str] | None  # {"characters": "…"}, {"published": SOURCE}, or None for bare tokens.
+    recipe: str = "gpt"
+    # The further arguments of `models.llama`.
+    kv_heads: int | None = None
+    ffn_width: int | None = None
+    head_dim: int | None = None
+    rope_theta: float = 10_000.0
+    rope_scaling: Scaling | None = None
+    norm_eps: float = 1e-5
+    tied: bool = True
 
     def model(self, dropout: float = 0.0) -> nn.Sequential:
-        shape = {"layers": self.layers, "heads": self.heads, "width": self.width}
-        return models.gpt(self.vocabulary, **shape, context=self.positions, dropout=dropout)
+        require("--layers", self.layers, self.layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS:,}")
+        shape: dict[str, Any] = {"layers": self.layers, "heads": self.heads, "width": self.width}
+        if self.recipe == "gpt":
+            return models.gpt(self.vocabulary, **shape, context=self.positions, dropout=dropout)
+        shape |= {name: getattr(self, name) for name in _OF_LLAMA}
+        return models.llama(self.vocabulary, **shape, dropout=dropout)
+
+    def config(self) -> dict[str, Any]:
+        """The fields that apply to this recipe."""
+        unused = _OF_LLAMA if self.recipe == "gpt" else ()
+        return {name: value for name, value in asdict(self).items() if name not in unused}
 
     def open_tokenizer(self) -> Tokenizer | None:
         if self.tokenizer is None:
@@ -42,11 +67,11 @@ class Blueprint:
     def metadata(self) -> dict[str, str]:
         """For an export, so that `--init-from` can rebuild the model and its tokenizer from that file alone."""
         source = (self.tokenizer or {}).get("published")
-        return {"gpt": json.dumps(asdict(self))} | (tokenizer_files(source) if source else {})
+        return {"gpt": json.dumps(self.config())} | (tokenizer_files(source) if source else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], where: object = CONFIG) -> "Blueprint":
-        sizes = {field.name: config.get(field.name) for field in fields(cls) if field.name != "tokenizer"}
+        sizes = {name: config.get(name) for name in _SIZES}
         for name, size in sizes.items():
             if type(size) is not int or size < 1:
                 raise UsageError(f"{where} is damaged: its {name} must be a whole number above 0")
@@ -59,11 +84,14 @@ class Blueprint:
                 pass
             case _:
                 raise UsageError(f"{where} is damaged: its tokenizer does not describe the vocabulary")
-        return cls(**{name: config[name] for name in sizes}, tokenizer=tokenizer)
+        shape = {name: config[name] for name in sizes}
+        if config.get("recipe", "gpt") != "gpt":
+            shape |= _of_llama(config, where)
+        return cls(**shape, tokenizer=tokenizer)
 
     @classmethod
     def from_source(cls, source: str) -> "Blueprint":
-        """Of a GPT-2 in Hugging Face's format, or of a gpt run's folder, checkpoint or export."""
+        """Of a GPT-2 in Hugging Face's format, or of a run's folder, checkpoint or export."""
         if is_published(source):
             shape = read_published(source).shape
             tokenizer = {"published": source} if tokenizer_files(source) else None
@@ -77,9 +105,27 @@ class Blueprint:
             return cls.from_config(_of_export(path), path)
         folder = path if path.is_dir() else path.parent
         config = read_config(folder)
-        if config.get("recipe") != "gpt":
-            raise UsageError(f"{source} is from another model: it is no run of --recipe gpt")
+        if config.get("recipe") not in TEXT_RECIPES:
+            raise UsageError(f"{source} is from another model: it is no run of --recipe gpt or llama")
         return cls.from_config(config, folder / CONFIG)
+
+
+def _of_llama(config: dict[str, Any], where: object) -> dict[str, Any]:
+    """None of them may be missing, since a default in its place could be another model with the same shapes."""
+    match config:
+        case {
+            "recipe": "llama",
+            "kv_heads": int() | None,
+            "ffn_width": int() | None,
+            "head_dim": int() | None,
+            "rope_theta": int() | float(),
+            "rope_scaling": None | [int() | float(), int() | float(), int() | float(), int()] as scaling,
+            "norm_eps": int() | float(),
+            "tied": bool(),
+        }:
+            shape = {name: config[name] for name in ("recipe", *_OF_LLAMA)}
+            return shape | {"rope_scaling": scaling and tuple(scaling)}
+    raise UsageError(f"{where} is damaged: a Llama needs a valid {', '.join(_OF_LLAMA)}")
 
 
 def _of_export(path: Path) -> dict[str, Any]:
@@ -90,6 +136,6 @@ def _of_export(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged: {error}") from error
     if not isinstance(described, dict):
         raise UsageError(
-            f"{path} is no export of a gpt run; for a model in Hugging Face's format, name its folder"
+            f"{path} is no export of a gpt or llama run; for a model in Hugging Face's format, name its folder"
         )
     return described | ({"tokenizer": {"published": str(path)}} if TOKENIZER in metadata else {})
