@@ -1,9 +1,11 @@
 """The training flags. One that is not given is absent from the result, so a recipe's default can stand."""
 
 import argparse
+import os
 from typing import Any
 
 from minitrain.cli.quantities import byte_count, whole_numbers
+from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
 from minitrain.train.settings import CHOICES
 
@@ -12,6 +14,13 @@ def _ema_decay(text: str) -> float:
     """Some frameworks give the decay and others the step, which is 1 − decay; no useful value could be both."""
     value = float(text)
     return 1 - value if 0 < value < 0.5 else value
+
+
+def _schedule(text: str) -> str:
+    """A file by its full path, so that the run can be resumed from any folder."""
+    if text not in SCHEDULES and not os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither one of {', '.join(SCHEDULES)} nor a file")
+    return text if text in SCHEDULES else os.path.abspath(text)
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> None:
@@ -85,8 +94,14 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("distribution")
     add("--exact", "the same bits on any number of ranks; needs --micro-batch-size", action="store_true")
     add("--tp-size --mp_size", "ranks that split each layer: tensor parallelism", type=int, metavar="T")
-    add("--pp-size", "stages that hold consecutive layers: pipeline parallelism", type=int, metavar="P")
-    add("--pipeline", "the pipeline's schedule (default: 1f1b)", choices=CHOICES["pipeline"])
+    add("--pp-size", "ranks that hold consecutive layers: pipeline parallelism", type=int, metavar="P")
+    add(
+        "--pipeline",
+        f"{', '.join(SCHEDULES)}, or a file with a schedule (default: 1f1b)",
+        type=_schedule,
+        metavar="SCHEDULE",
+    )
+    add("--virtual-stages", "pipeline stages per rank (default: 2 if interleaved)", type=int, metavar="V")
     add(
         "--slices",
         "how many pieces a split weight has, which fixes the bits (default: T)",

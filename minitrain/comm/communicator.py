@@ -63,6 +63,7 @@ class Communicator:
         self.meter = Meter()
         self.guard = Guard(job, own, timeout)
         self._link = Link(own, self.meter, self.guard.wait)
+        self._mailbox = messages.Mailbox()
         self._algorithms = importlib.import_module(f"minitrain.comm.{COLLECTIVES[collectives]}")
 
     @property
@@ -168,14 +169,18 @@ class Communicator:
         self._run("receive", None, expected)
         return out
 
-    def send_receive(
-        self, parcel: messages.Message | None, destination: int, source: int | None
-    ) -> messages.Message | None:
-        """Send a parcel, unless it is None, while receiving one of any shape, unless `source` is None."""
-        for rank in (destination if parcel else None, source):
-            if rank is not None:
-                self._check_rank(rank, other=True)
-        return self._run("send_receive", None, messages.send_receive, self.guard, parcel, destination, source)
+    def start_send(self, message: messages.Message, destination: int) -> None:
+        """Returns at once. Leave the message's array as it is until `finish_sends` has returned."""
+        self._check_rank(destination, other=True)
+        self._run("send_receive", None, self._mailbox.start_send, self.guard, message, destination)
+
+    def receive_message(self, source: int) -> messages.Message:
+        """The next message that `source` sent to this rank, whatever its shape."""
+        self._check_rank(source, other=True)
+        return self._run("send_receive", None, self._mailbox.receive, self.guard, source)
+
+    def finish_sends(self) -> None:
+        self._run("send_receive", None, self._mailbox.finish_sends, self.guard)
 
     def split(self, color: int, key: int = 0) -> "Communicator":
         """A Communicator for the ranks that gave the same color, numbered by key and then by rank."""

@@ -58,11 +58,6 @@ class Mesh:
         names += ["experts", "expert_replicas"] if self.experts.size > 1 else []
         return {name: getattr(self, name) for name in names}
 
-    @property
-    def reports(self) -> bool:
-        """True on one rank of each replica that has the outputs, so that sums over the world count them once."""
-        return self.pipeline.rank == self.pipeline.size - 1 and self.tensor.rank == self.context.rank == 0
-
     def with_own_counters(self) -> "Mesh":
         """The same groups with separate `traffic`, to keep bookkeeping out of the model's figures."""
         twin = object.__new__(Mesh)

@@ -21,38 +21,44 @@ class Message:
     note: Any = None  # Any small Python object.
 
 
-def send_receive(
-    link: Link, guard: "Guard", parcel: Message | None, destination: int, source: int | None
-) -> Message | None:
-    """Start all of the sending before any waiting: two neighbours that each waited to send would deadlock.
+class Mailbox:
+    """A message travels in three parts: the length of its label, the label, and the array that the label describes."""
 
-    A parcel is three messages: the length of its label, the label, and the array that the label describes.
-    """
-    sends = []
-    if parcel:
-        array = None if parcel.array is None else np.ascontiguousarray(parcel.array)
-        label = pickle.dumps((parcel.note, None if array is None else (array.shape, array.dtype)))
-        messages = [
+    def __init__(self) -> None:
+        self._under_way: list[
+            tuple[int, Any]
+        ] = []  # Each send's destination and request, which keeps its array.
+
+    def start_send(self, link: Link, guard: "Guard", message: Message, destination: int) -> None:
+        array = None if message.array is None else np.ascontiguousarray(message.array)
+        label = pickle.dumps((message.note, None if array is None else (array.shape, array.dtype)))
+        for each in [
             np.array([len(label)]),
             np.frombuffer(label, np.uint8),
             *([] if array is None else [array]),
-        ]
-        sends = [
-            link.mpi_comm.Isend(part, destination, _TAG) for each in messages for part in in_messages(each)
-        ]
+        ]:
+            self._under_way += [
+                (destination, link.mpi_comm.Isend(p, destination, _TAG)) for p in in_messages(each)
+            ]
         guard.bytes_sent += 8 + len(label)
         link.bytes_sent += 0 if array is None else array.nbytes
+        self._forget_finished()
 
-    def receive(out: Array, source: int) -> Array:
-        for part in in_messages(out):
-            guard.wait_for("send_receive(), receiving", source, link.mpi_comm.Irecv(part, source, _TAG))
-        return out
+    def receive(self, link: Link, guard: "Guard", source: int) -> Message:
+        def filled(out: Array) -> Array:
+            for part in in_messages(out):
+                guard.wait_for("receive_message()", source, link.mpi_comm.Irecv(part, source, _TAG))
+            return out
 
-    received = None
-    if source is not None:
-        length = receive(np.empty(1, int), source)[0]
-        note, described = pickle.loads(receive(np.empty(length, np.uint8), source).tobytes())
-        received = Message(None if described is None else receive(np.empty(*described), source), note)
-    for request in sends:
-        guard.wait_for("send_receive(), sending", destination, request)
-    return received
+        length = filled(np.empty(1, int))[0]
+        note, described = pickle.loads(filled(np.empty(length, np.uint8)).tobytes())
+        message = Message(None if described is None else filled(np.empty(*described)), note)
+        self._forget_finished()
+        return message
+
+    def finish_sends(self, link: Link, guard: "Guard") -> None:
+        while self._under_way:
+            guard.wait_for("finish_sends()", *self._under_way.pop(0))
+
+    def _forget_finished(self) -> None:
+        self._under_way = [(rank, request) for rank, request in self._under_way if not request.Test()]

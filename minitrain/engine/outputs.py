@@ -1,30 +1,41 @@
 """What passes between a model's last layer and the loss."""
 
+from typing import Any
+
 import numpy as np
 
 from minitrain import nn
+from minitrain.engine.micro_batch import Pass
 from minitrain.nn.arrays import Array
+from minitrain.nn.kernels.half import widen
 from minitrain.parallel.vocabulary import SplitLogits, SplitUnembedding
 
 
-class Head:
-    """Split logits are gathered, unless they may stay split."""
+class ModelOutputs:
+    """The loss gets them at master precision. Split logits are gathered, unless they may `stay_split`."""
 
-    def __init__(self, layer: nn.Layer, stay_split: bool) -> None:
-        self.weight = layer.weight if isinstance(layer, SplitUnembedding) else None
-        self.stay_split = stay_split
-        self.may_cache_y = not isinstance(layer, nn.Linear | nn.Unembedding)
+    def __init__(self, last_layer: nn.Layer, stay_split: bool) -> None:
+        self._split_weight = last_layer.weight if isinstance(last_layer, SplitUnembedding) else None
+        self._stay_split = stay_split
+        self._may_cache_y = not isinstance(last_layer, nn.Linear | nn.Unembedding)
 
-    def outputs(self, y: Array) -> Array | SplitLogits:
-        if self.weight is None:
-            return y.copy(order="K") if self.may_cache_y else y  # A loss may work in place.
-        return SplitLogits(y, self.weight) if self.stay_split else np.asarray(SplitLogits(y, self.weight))
+    def for_loss(self, y: Array | None, of: Pass) -> Any:
+        if y is None:
+            return None
+        outputs: Any = widen(y)[: None if of.examples else 0]
+        if self._split_weight is not None:
+            outputs = SplitLogits(outputs, self._split_weight)
+            outputs = outputs if self._stay_split else np.asarray(outputs)
+        elif self._may_cache_y:
+            outputs = outputs.copy(order="K")  # A loss may work in place.
+        of.output_shape = outputs.shape
+        return outputs
 
-    def dy(self, doutputs: Array | SplitLogits) -> Array:
+    def from_loss(self, doutputs: Array | SplitLogits) -> Array:
+        """This rank's part of the outputs' gradient."""
+        weight = self._split_weight
         if isinstance(doutputs, SplitLogits):
             return doutputs.share
-        if self.weight is None:
+        if weight is None:
             return np.asarray(doutputs)
-        return self.weight.slicing.own(
-            np.pad(doutputs, [(0, 0)] * (doutputs.ndim - 1) + [(0, self.weight.padding)])
-        )
+        return weight.slicing.own(np.pad(doutputs, [(0, 0)] * (doutputs.ndim - 1) + [(0, weight.padding)]))

@@ -1,6 +1,7 @@
 """Which rank of a mesh holds which part of a model. This needs no MPI, so the planner can ask too."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -23,44 +24,50 @@ class Placement:
     model: nn.Layer
     groups: list[list[ChainLink]]  # One for each unit.
     stages: list[int]  # The pipeline stage of each group.
+    stage_ranks: Sequence[int]  # The pipeline rank of each pipeline stage.
 
-    def groups_of(self, stage: int) -> list[list[ChainLink]]:
-        return [
-            group for group, its_stage in zip(self.groups, self.stages, strict=True) if its_stage == stage
-        ]
+    @property
+    def ranks(self) -> list[int]:
+        """The pipeline rank of each group."""
+        return [self.stage_ranks[stage] for stage in self.stages]
+
+    def groups_of(self, rank: int) -> list[list[ChainLink]]:
+        return [group for group, its_rank in zip(self.groups, self.ranks, strict=True) if its_rank == rank]
 
     def stages_by_name(self) -> dict[str, int]:
-        """The first pipeline stage that holds each parameter and buffer."""
+        """The first pipeline rank that holds each parameter and buffer."""
         stages = dict.fromkeys(self.model.named_buffers(), 0)
-        for group, stage in zip(self.groups[::-1], self.stages[::-1], strict=True):
+        for group, stage in zip(self.groups[::-1], self.ranks[::-1], strict=True):
             stages |= {parameter.name: stage for parameter in parameters_of(group)}
             stages |= {buffer.name: stage for buffer in buffers_of(group)}
         return stages
 
-    def unit_sizes(self, stage: int) -> list[int]:
-        """Parameters in each of a rank's units, before ZeRO shards them."""
-        return [sum(parameter.size for parameter in parameters_of(group)) for group in self.groups_of(stage)]
+    def unit_sizes(self, rank: int) -> list[int]:
+        """Parameters in each of a pipeline rank's units, before ZeRO shards them."""
+        return [_size(group) for group in self.groups_of(rank)]
 
     def describe(self) -> dict[str, Any]:
         parameters = self.model.named_parameters()
         split = [name for name, parameter in parameters.items() if isinstance(parameter, SplitParameter)]
+        stages: list[dict[str, Any]] = [{"layers": [], "parameters": 0, "rank": r} for r in self.stage_ranks]
+        for group, stage in zip(self.groups, self.stages, strict=True):
+            stages[stage]["layers"] += [link.name for link in group]
+            stages[stage]["parameters"] += _size(group)
         return {
-            "stages": [
-                {
-                    "layers": [link.name for group in self.groups_of(stage) for link in group],
-                    "parameters": sum(self.unit_sizes(stage)),
-                }
-                for stage in sorted(set(self.stages))
-            ],
+            "stages": stages,
             "split": split,
             "replicated": sorted(set(parameters) - set(split), key=list(parameters).index),
         }
 
 
+def _size(group: list[ChainLink]) -> int:
+    return sum(parameter.size for parameter in parameters_of(group))
+
+
 def place(
     model: nn.Layer,
     slicing: Slicing,
-    pp_size: int,
+    stage_ranks: Sequence[int],
     bucket_elements: int,
     *,
     exact: bool = False,
@@ -73,9 +80,9 @@ def place(
     links = chain_of(model)
     groups = group_links(links, bucket_elements)
     stage_starts = [0]
-    if pp_size > 1:
+    if len(stage_ranks) > 1:
         starts = balancing.possible_starts(groups, keep_ties=exact)
-        stage_starts = balancing.balanced_starts(balancing.costs(links, example), starts, pp_size)
+        stage_starts = balancing.balanced_starts(balancing.costs(links, example), starts, len(stage_ranks))
     if slicing.slices > 1:
         model = copy.deepcopy(model)
         split_model(model, slicing)
@@ -85,7 +92,7 @@ def place(
         (links[start:stop], sum(start >= first for first in stage_starts) - 1)
         for start, stop in pairwise(edges)
     ]
-    return Placement(model, [group for group, _ in pieces], [stage for _, stage in pieces])
+    return Placement(model, [group for group, _ in pieces], [stage for _, stage in pieces], stage_ranks)
 
 
 def most_stages(model: nn.Layer, bucket_elements: int, exact: bool) -> int:
@@ -101,8 +108,17 @@ def fitting_meshes(model: nn.Layer, ranks: int, stages: int) -> list[tuple[int, 
 
 
 def require_fit(
-    model: nn.Layer, ranks: int, tp_size: int, pp_size: int, slices: int, bucket_elements: int, exact: bool
+    model: nn.Layer,
+    ranks: int,
+    tp_size: int,
+    pp_size: int,
+    slices: int,
+    bucket_elements: int,
+    exact: bool,
+    pipeline_stages: int | None = None,
 ) -> None:
+    """There are as many `pipeline_stages` as `pp_size`, unless the schedule gives a rank several."""
+    wanted = pipeline_stages or pp_size
     if tp_size == pp_size == slices == 1:
         return
     stages, heads = most_stages(model, bucket_elements, exact), sorted(head_counts(model))
@@ -110,8 +126,8 @@ def require_fit(
         cause = f"--tp-size {tp_size} × --pp-size {pp_size} needs a multiple of {tp_size * pp_size} ranks from mpirun"
     elif uneven := [count for count in heads if count % tp_size]:
         cause = f"--tp-size {tp_size} does not divide the model's {uneven[0]} heads"
-    elif pp_size > stages:
-        cause = f"the model's layers make at most {stages} pipeline stage(s), not {pp_size}"
+    elif wanted > stages:
+        cause = f"the model's layers make at most {stages} pipeline stage(s), not {wanted}"
         if stages < most_stages(model, bucket_elements, exact=False):
             cause += (
                 ", since an exact run keeps a unit's tied weights together; a lower --bucket-size parts them"
@@ -121,7 +137,9 @@ def require_fit(
         raise UsageError(f"--slices must be a multiple of --tp-size {tp_size}{of_heads}, not {slices}")
     else:
         return
-    meshes = ", ".join(f"{t} × {p}" for t, p in fitting_meshes(model, ranks, stages))
+    meshes = ", ".join(
+        f"{t} × {p}" for t, p in fitting_meshes(model, ranks, max(stages * pp_size // wanted, 1))
+    )
     raise UsageError(f"{cause}. On {ranks} rank(s), --tp-size × --pp-size can be {meshes}")
 
 

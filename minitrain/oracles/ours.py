@@ -65,7 +65,7 @@ class Watcher(Callback):
 
         # There are two micro-batches, so rank order is the batch's order. One rank speaks for each replica.
         engine = trainer.engine
-        by_rank = engine.bookkeeping.all_gather_objects(self._outputs if engine.mesh.reports else [])
+        by_rank = engine.bookkeeping.all_gather_objects(self._outputs if engine.reports else [])
         numbers = {"loss": record["loss"], "lr": record["lr"]}
         if "loss_scale" in record:
             numbers |= {"loss_scale": record["loss_scale"], "skipped": record.get("skipped", False)}

@@ -1,130 +1,113 @@
-"""Pipeline parallelism: each of P stages holds consecutive layers, and so Ψ/P of the parameters.
+"""Pipeline parallelism: the chain of layers is cut into pipeline stages, and each of P ranks holds Ψ/P parameters.
 
 Activations travel forward and their gradients back: one message each way for a micro-batch and a boundary,
-however many parameters there are. The caller's loop stays forward, backward, forward, backward. But a stage
-only notes a backward pass as owed, and runs it when its schedule says so.
+however many parameters there are. A rank runs the list of instructions that its schedule gives it. It never waits
+for a send, only for the result that its next pass needs. So any schedule whose passes can run in some order, runs.
 """
 
-from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from minitrain.comm import Communicator
 from minitrain.comm.messages import Message
-from minitrain.errors import RunError
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
-from minitrain.parallel.running_averages import Observations
-from minitrain.parallel.schedules import BACKWARD, FORWARD, Schedule
+from minitrain.parallel.schedules import BACKWARD, FORWARD, WEIGHTS, Instruction
 from minitrain.parallel.sharded_model import ShardedModel
 
 
-@dataclass
-class Owed:
-    dy: Array | None  # Known only on the last stage.
-    caches: list[Cache]
-    examples: int
-    last: bool  # Whether the step has no further micro-batch.
-
-
-class OneStage:
-    """No pipeline: plain accumulation, in which each backward pass runs at once."""
-
-    def __init__(self, model: ShardedModel, observations: Observations) -> None:
-        self.model = model
-        self.observations = observations
-        self.most_in_flight = 0  # Micro-batches whose activations were held at once.
-
-    def forward(self, x: Array | None, context: Context) -> tuple[Array | None, list[Cache]]:
-        if context.training:
-            self.most_in_flight = 1
-        return self.model.forward(x, context)
-
-    def backward(self, owed: Owed) -> None:
-        self.run_backward(owed, owed.dy)
-
-    def drain(self) -> None:
-        """Nothing is ever owed."""
-
-    def run_backward(self, owed: Owed, dy: Array | None) -> Array | None:
-        """One backward pass through this rank's layers. Returns dx."""
-        if dy is None and owed.examples:  # It would pass for an idle rank, and learn nothing.
-            raise RunError("no gradient came from the next stage; does its ShardedModel.backward return dx?")
-        self.observations.before_backward()
-        dx = self.model.backward(dy if owed.examples else None, owed.caches, last=owed.last)
-        self.observations.after_backward(owed.examples)
-        return dx
-
-
-class Pipeline(OneStage):
-    """Runs this rank's stage of the model under a schedule."""
+class Pipeline:
+    """`stages` are this rank's pipeline stages by number, and `stage_ranks` has the rank in `group` of every one."""
 
     def __init__(
-        self, model: ShardedModel, group: Communicator, schedule: Schedule, observations: Observations
+        self, stages: Mapping[int, ShardedModel], stage_ranks: Sequence[int], group: Communicator
     ) -> None:
-        """`group` has one rank for each stage, in the order of the layers."""
-        super().__init__(model, observations)
+        self.stages = stages
+        self.stage_ranks = stage_ranks
         self.group = group
-        self.schedule = schedule
-        self.before = group.rank - 1 if group.rank > 0 else None
-        self.behind = group.rank + 1 if group.rank < group.size - 1 else None
-        self._owed: deque[Owed] = deque()
-        self._outgoing: tuple[Message, int] | None = None
-        self._next: str
-        self._restart()
+        self.last_stage = len(stage_ranks) - 1
+        self.most_in_flight = 0.0  # Micro-batches whose activations were held at once.
+        self._inbox: dict[Instruction, Message] = {}  # By the pass that is to use each.
 
-    def forward(self, x: Array | None, context: Context) -> tuple[Array | None, list[Cache]]:
-        """Only the first stage reads x, and only the last has outputs."""
-        if parcel := self._exchange(self.before):
-            x = parcel.array
-            if context.draws is not None:
-                context.draws.update(parcel.note)  # A Dropout that two stages share goes on counting.
-        elif x is not None and self.behind is not None:
-            x = x.copy()  # The caller may fill its array anew before this backward pass is run.
-        y, caches = self.model.forward(x, context)
-        if self.behind is not None:
-            y, self._outgoing = None, (Message(y, dict(context.draws or {})), self.behind)
-        if not context.training:
-            self._exchange(None)
-        else:
-            self.most_in_flight = max(self.most_in_flight, len(self._owed) + 1)
-            if self._next == FORWARD:
-                self._next = next(self._instructions)
+    def run(
+        self,
+        instructions: Sequence[Instruction],
+        inputs: Sequence[tuple[Array | None, Context]],
+        loss_gradient: Callable[[int, Array | None], Array | None],
+        around_backward: Callable[[int], AbstractContextManager[None]],
+    ) -> None:
+        """This rank's part of a step. `loss_gradient(micro-batch, y)` turns the last stage's y into its dy."""
+        has_weight_passes = any(instruction.kind == WEIGHTS for instruction in instructions)
+        last_of_stage = {instruction.stage: instruction for instruction in instructions}
+        caches: dict[tuple[int, int], list[Cache]] = {}
+        dys: dict[tuple[int, int], Array | None] = {}
+
+        for instruction in instructions:
+            kind, number, stage = instruction
+            key, last = (number, stage), instruction == last_of_stage[stage]
+            if kind == FORWARD:
+                y, caches[key] = self._forward(number, stage, *inputs[number])
+                if stage == self.last_stage:
+                    dys[key], y = loss_gradient(number, y), None
+                self.most_in_flight = max(self.most_in_flight, len(caches) / len(self.stages))
+            elif kind == BACKWARD:
+                if stage < self.last_stage:
+                    dys[key] = self._receive(instruction, stage + 1).array
+                with around_backward(number):
+                    if has_weight_passes:  # W goes through the same caches again; see split_backward.py.
+                        self._backward(number, stage, dys[key], list(caches[key]), last)
+                    else:
+                        self._backward(number, stage, dys.pop(key), caches.pop(key), last)
+            else:
+                self.stages[stage].backward(dys.pop(key), caches.pop(key), last=last)
+        self.group.finish_sends()
+
+    def forward(self, x: Array | None, context: Context) -> tuple[Array | None, dict[int, list[Cache]]]:
+        """One micro-batch through this rank's stages, with no schedule. Only the last stage's rank gets a y."""
+        y, caches = None, {}
+        for stage in sorted(self.stages):
+            y, caches[stage] = self._forward(0, stage, x, context)
+        self.group.finish_sends()
         return y, caches
 
-    def backward(self, owed: Owed) -> None:
-        """Run whichever backward passes the schedule has before its next forward pass."""
-        self._owed.append(owed)
-        while self._owed and self._next == BACKWARD:
-            self._run_oldest_backward()
-            self._next = next(self._instructions)
-        if owed.last:
-            self.drain()
+    def backward(self, dy: Array | None, caches: dict[int, list[Cache]], *, last: bool) -> None:
+        """The way back after `forward`."""
+        for stage in sorted(self.stages, reverse=True):
+            if stage < self.last_stage:
+                dy = self._receive(Instruction(BACKWARD, 0, stage), stage + 1).array
+            self._backward(0, stage, dy, caches.pop(stage), last)
+        self.group.finish_sends()
 
-    def drain(self) -> None:
-        """End the step: run the backward passes that are still owed, and send what is left."""
-        while self._owed:
-            self._run_oldest_backward()
-        self._exchange(None)
-        self._restart()
+    def _forward(
+        self, number: int, stage: int, x: Array | None, context: Context
+    ) -> tuple[Array | None, list[Cache]]:
+        """Only the first stage reads x, and only the last returns its y."""
+        if stage > 0:
+            message = self._receive(Instruction(FORWARD, number, stage), stage - 1)
+            x = message.array
+            if context.draws is not None:
+                context.draws.update(message.note)  # A Dropout that two stages share goes on counting.
+        y, caches = self.stages[stage].forward(x, context)
+        if stage == self.last_stage:
+            return y, caches
+        self._send(Instruction(FORWARD, number, stage + 1), Message(y, dict(context.draws or {})))
+        return None, caches
 
-    def _run_oldest_backward(self) -> None:
-        owed = self._owed.popleft()
-        parcel = self._exchange(self.behind)
-        dx = self.run_backward(owed, parcel.array if parcel else owed.dy)
-        if self.before is not None:
-            self._outgoing = Message(dx), self.before
+    def _backward(self, number: int, stage: int, dy: Array | None, caches: list[Cache], last: bool) -> None:
+        dx = self.stages[stage].backward(dy, caches, last=last)
+        if stage > 0:
+            self._send(Instruction(BACKWARD, number, stage - 1), Message(dx))
 
-    def _exchange(self, source: int | None) -> Message | None:
-        """Send the last pass's result while receiving the next one's input.
+    def _send(self, to: Instruction, message: Message) -> None:
+        if to.stage in self.stages:
+            self._inbox[to] = message
+        else:
+            self.group.start_send(Message(message.array, (to, message.note)), self.stage_ranks[to.stage])
 
-        In 1F1B two neighbours send to each other at the same moment. If each waited for its send, neither
-        would ever receive.
-        """
-        (parcel, destination), self._outgoing = self._outgoing or (None, 0), None
-        if parcel is None and source is None:
-            return None
-        return self.group.send_receive(parcel, destination, source)
-
-    def _restart(self) -> None:
-        self._instructions = self.schedule(self.group.rank, self.group.size)
-        self._next = next(self._instructions)
+    def _receive(self, instruction: Instruction, from_stage: int) -> Message:
+        """A rank's messages arrive in the order of its own passes, so those that are early wait in the inbox."""
+        while instruction not in self._inbox:
+            message = self.group.receive_message(self.stage_ranks[from_stage])
+            to, note = message.note
+            self._inbox[to] = Message(message.array, note)
+        return self._inbox.pop(instruction)

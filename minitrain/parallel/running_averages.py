@@ -17,35 +17,39 @@ def require_one_use(buffer: RunningAverage, uses: int) -> None:
         )
 
 
-class Observations:
-    """One row a micro-batch: its number of examples, then every buffer's observation times that number."""
+class BatchStatistics:
+    """Collects what the layers' backward passes observe in each micro-batch of a step."""
 
     def __init__(self, buffers: list[RunningAverage], comm: Communicator) -> None:
         self._buffers = [buffer for buffer in buffers if not buffer.frozen]
         self._comm = comm
-        self._rows: list[Array] = []
+        self._seen: dict[int, tuple[int, dict[RunningAverage, Array]]] = {}
+        self.clear()
 
-    def before_backward(self) -> None:
+    def collect(self, micro_batch: int, examples: int) -> None:
+        """After a backward pass through some or all of this rank's layers."""
         for buffer in self._buffers:
-            buffer.observations.clear()
-
-    def after_backward(self, examples: int) -> None:
-        if not self._buffers:
-            return
-        for buffer in self._buffers:
+            _, seen = self._seen.setdefault(micro_batch, (examples, {}))
             require_one_use(buffer, len(buffer.observations))
-        seen = [buffer.observed if buffer.observations else buffer.data for buffer in self._buffers]
-        self._rows.append(examples * np.concatenate([[1.0], *seen], dtype=np.float64))
+            if buffer.observations:
+                seen[buffer] = buffer.observations.pop()
 
     def update(self, count: int) -> None:
-        """Collective. The rows are added in micro-batch order, so that the number of ranks does not matter."""
+        """Collective. One row per micro-batch, added in their order, so that the number of ranks does not matter."""
         if not self._buffers:
             return
-        sums = ordered_sum(gather_in_order(np.array(self._rows), self._comm))
+        rows = [
+            examples
+            * np.concatenate([[1.0], *(seen.get(b, b.data) for b in self._buffers)], dtype=np.float64)
+            for examples, seen in self._seen.values()
+        ]
+        sums = ordered_sum(gather_in_order(np.array(rows), self._comm))
         examples, sums = sums[0], sums[1:]
         for buffer in self._buffers if examples else ():
             buffer.update(sums[: buffer.data.size] / examples, count)
             sums = sums[buffer.data.size :]
 
     def clear(self) -> None:
-        self._rows.clear()
+        self._seen.clear()
+        for buffer in self._buffers:
+            buffer.observations.clear()

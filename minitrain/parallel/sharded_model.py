@@ -1,5 +1,6 @@
 """A model as a chain of units, each wrapped in the same stage."""
 
+import copy
 import importlib
 from collections.abc import Sequence
 
@@ -51,3 +52,10 @@ class ShardedModel:
     def after_update(self) -> None:
         for stage in self.all_stages:
             stage.after_update()
+
+    def part(self, units: slice) -> "ShardedModel":
+        """Some of the units, such as one pipeline stage's, as a model of their own."""
+        part = copy.copy(self)
+        part.stages = self.stages[units]
+        part.all_stages = [inner for stage in part.stages for inner in with_inner(stage)]
+        return part

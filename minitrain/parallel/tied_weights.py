@@ -88,6 +88,8 @@ def add_tied_gradients(stages: Sequence[Stage], pipeline: Communicator) -> None:
 
 
 def _swapped(own: list[Array], home: int, pipeline: Communicator) -> Array:
-    theirs = pipeline.send_receive(Message(np.stack(own)), home, home)
-    assert theirs and theirs.array is not None
+    pipeline.start_send(Message(np.stack(own)), home)
+    theirs = pipeline.receive_message(home)
+    pipeline.finish_sends()
+    assert theirs.array is not None
     return theirs.array

@@ -10,7 +10,7 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.checks.tokens import token_ids, token_targets
+from minitrain.nn.checks.tokens import IGNORED, token_ids, token_targets
 from minitrain.nn.layer import Context, unused_gradient
 from minitrain.parallel.slicing import SplitParameter, cut, joined
 from minitrain.parallel.tensor import as_rows
@@ -102,7 +102,10 @@ class SplitLogits:
         length = mine.shape[-1]
         dz /= total[..., None] * length
         dz[at_targets] -= 1 / length
-        return (np.log(total) - picked).mean(axis=-1), SplitLogits(dz, self.weight)
+        dz[targets == IGNORED] = 0
+        return np.where(targets == IGNORED, 0, np.log(total) - picked).mean(axis=-1), SplitLogits(
+            dz, self.weight
+        )
 
 
 def split_cross_entropy(logits: Array | SplitLogits, targets: Array) -> tuple[Array, Any]:

@@ -108,7 +108,7 @@ class Parts:
 
     def _placement(self, pp_size: int) -> Placement:
         exact, image = self._settings.exact, self._outline.image
-        return place(self.model, Slicing(1), pp_size, self.bucket_elements, exact=exact, example=image)
+        return place(self.model, Slicing(1), range(pp_size), self.bucket_elements, exact=exact, example=image)
 
     def _shares(self, slices: int, tp_size: int) -> dict[str, _LinkShare]:
         miniature, dtype = Miniature(slices, tp_size), self._settings.storage_dtype

@@ -85,7 +85,7 @@ class StepCost:
         padded = [padded_size(size, replicas) for size in part.unit_sizes]
         row = self.data_parallel(stage, replace(self.work, parameters=sum(padded)), len(padded), max(padded))
 
-        held = in_flight(settings.pipeline, number, settings.pp_size, rounds)
+        held = in_flight(settings, rounds)[number]
         memory, each = row["memory_bytes"], part.activations
         if (scratch := part.scratch_bytes * self.micro_batch) > memory["transient"]:
             memory["transient"] = scratch

@@ -10,9 +10,12 @@ from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.engine.grouping import ChainLink, chain_of
 from minitrain.engine.placement import place
+from minitrain.engine.scheduling import PipelinePlan
 from minitrain.meter.activations import Footprint, footprints
 from minitrain.nn.arrays import Array, DType
+from minitrain.parallel.schedules import most_held
 from minitrain.parallel.slicing import Slicing
+from minitrain.train.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class _Unconnected:
 def split_chain(model: nn.Layer, slices: int, tp_size: int) -> list[ChainLink]:
     """The links of a prepared model, as the first of `tp_size` tensor-parallel ranks has them."""
     slicing = Slicing(slices, tp_size, cast(Communicator, _Unconnected(tp_size)))
-    return chain_of(place(model, slicing, 1, 0).model if slices > 1 else model)
+    return chain_of(place(model, slicing, [0], 0).model if slices > 1 else model)
 
 
 def footprints_by_name(
@@ -46,6 +49,7 @@ def footprints_by_name(
     return dict(zip((link.name for link in links), found, strict=True))
 
 
-def in_flight(schedule: str, stage: int, stages: int, rounds: int) -> int:
-    """The micro-batches that a stage holds at once: those that it runs before its first backward pass."""
-    return rounds if schedule == "gpipe" and stages > 1 else min(stages - stage, rounds)
+def in_flight(settings: Settings, rounds: int) -> list[float]:
+    """By pipeline rank: the most micro-batches whose activations it holds in a step of so many `rounds`."""
+    plan = PipelinePlan(settings.pipeline, settings.pp_size, settings.virtual_stages)
+    return [most_held(own) for own in plan.instructions(rounds)]

@@ -7,16 +7,13 @@ import numpy as np
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
+from minitrain.engine.options import EngineOptions
 from minitrain.meter.formulas import Workload
 from minitrain.optim import SGD, Adam, AdamW, Optimizer, schedules
 from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
 from minitrain.train.examples import Examples
 from minitrain.train.settings import Settings
 
-_ENGINE_SETTINGS = (
-    *("stage", "precision", "seed", "exact", "bucket_size", "recompute", "overlap"),
-    *("clip_norm", "ema", "loss_scale", "tp_size", "pp_size", "pipeline", "slices"),
-)
 _LONGEST_WARMUP = 100
 ENDING_SCHEDULES = {
     "piecewise": schedules.piecewise,
@@ -33,7 +30,9 @@ def make_engine(
     train: Examples,
     split_logits: bool,
 ) -> Engine:
-    options = {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
+    options = {
+        name: value for name, value in vars(settings).items() if name in EngineOptions.__dataclass_fields__
+    }
     options["split_logits"] = split_logits
     if settings.pp_size > 1 and train.count:
         options["example"] = train.load(np.arange(1), settings)[0]

@@ -1,7 +1,6 @@
 """What the Trainer refuses, kept out of the way of the step."""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 
 from minitrain import nn
@@ -24,7 +23,7 @@ def check_start(
 ) -> None:
     comm = comm.with_own_counters()
     require_targets(train, loss)
-    facts = {name: value for name, value in asdict(settings).items() if name not in _MAY_DIFFER_BY_RANK}
+    facts = {name: value for name, value in settings.as_dict().items() if name not in _MAY_DIFFER_BY_RANK}
     require_agreement(comm, facts, "Every rank must build the same Trainer")
     samples: dict[str, object] = {}
     for name, examples in {"training": train, "test": test}.items():

@@ -54,8 +54,8 @@ def require_memory(trainer: Training) -> Activations | None:
         -min(settings.batch_size, trainer.train_examples.count) // (examples * trainer.engine.mesh.data.size)
     )
 
-    def held(schedule: str, rounds: int) -> list[float]:
-        return [e.kept * in_flight(schedule, s, settings.pp_size, rounds) + e.recomputed for e, s in known]
+    def held(counts: list[float]) -> list[float]:
+        return [each.kept * counts[rank] + each.recomputed for each, rank in known]
 
     def require(examples: int, sizes: list[float], advised: list[float], advice: str) -> None:
         """`sizes` are each rank's bytes per example, now and once the advice is taken."""
@@ -74,7 +74,7 @@ def require_memory(trainer: Training) -> Activations | None:
         advice = "--pipeline 1f1b " * (settings.pipeline == "gpipe" and settings.pp_size > 1)
         advice += "--micro-batch-size {}, which keeps the batch and adds up its gradients"
         advice += ", or --recompute" * (not settings.recompute)
-        require(examples, held(settings.pipeline, rounds), held("1f1b", settings.pp_size), advice)
+        require(examples, held(in_flight(settings, rounds)), held([*range(settings.pp_size, 0, -1)]), advice)
         evaluating = [each.in_evaluation for each, _ in known]
         chunk = min(settings.eval_batch_size, trainer.test_examples.count)
         require(chunk, evaluating, evaluating, "--eval-batch-size {}")

@@ -1,17 +1,13 @@
 """What is measured of the outputs besides the loss: one value per example, reported as a mean."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
+from minitrain.engine.scores import Score, accuracy
 from minitrain.errors import UsageError
-from minitrain.nn.arrays import Array
 
-Score = Callable[[Array, Array], Array]
-
-_TAKEN = ("step", "epoch", "loss", "lr", "gradient_norm", "loss_scale", "skipped", "examples")
+_TAKEN = ("step", "epoch", "loss", "lr", "gradient_norm", "loss_scale", "skipped", "examples", "signal")
 
 
 @dataclass(frozen=True)
@@ -30,14 +26,6 @@ class Metric:
             return math.nan
         known = [value for value in values if value is not None and not math.isnan(value)]
         return (min if self.lower_is_better else max)(known, default=math.nan)
-
-
-def accuracy(outputs: Array, targets: Array) -> Array:
-    """Whether each example's largest output is at its label; NaN where the targets are no labels."""
-    if targets.dtype.kind not in "iu" or outputs.shape[:-1] != targets.shape:
-        return np.full(len(outputs), np.nan)
-    hits: Array = outputs.argmax(axis=-1) == targets
-    return hits if hits.ndim == 1 else hits.reshape(len(hits), -1).mean(axis=1)
 
 
 def named_metrics(first: Score | Metric, others: Mapping[str, Score | Metric]) -> dict[str, Metric]:

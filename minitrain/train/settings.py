@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 from minitrain import validation
 from minitrain.comm.communicator import COLLECTIVES, DEFAULT_TIMEOUT
-from minitrain.engine.building import BUCKET_SIZE, slices_for
+from minitrain.engine.options import BUCKET_SIZE, slices_for
 from minitrain.engine.precision import master_dtype, storage_dtype
+from minitrain.engine.scheduling import ScheduleSource, schedule_name
 from minitrain.errors import UsageError
 from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
 from minitrain.nn.arrays import DType
-from minitrain.parallel.schedules import SCHEDULES
 from minitrain.validation import flag
 
 CHOICES = {
@@ -22,7 +22,6 @@ CHOICES = {
     "schedule": ("constant", "step", "piecewise", "cosine", "one-cycle"),
     "precision": tuple(STORAGE_BYTES),
     "collectives": tuple(COLLECTIVES),
-    "pipeline": tuple(SCHEDULES),
 }
 
 # What a resumed run may change. The data may have moved, but its fingerprint must match.
@@ -38,6 +37,7 @@ FREE_ON_RESUME = {
         "tp_size",
         "pp_size",
         "pipeline",
+        "virtual_stages",
     ),
 }
 
@@ -45,7 +45,17 @@ _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
     partial(validation.whole_number, least=1): (
         *("epochs", "train_steps", "batch_size", "micro_batch_size", "eval_batch_size"),
         *("train_samples", "test_samples", "lr_decay_every"),
-        *("image_size", "layers", "heads", "width", "context", "tp_size", "pp_size", "slices"),
+        *(
+            "image_size",
+            "layers",
+            "heads",
+            "width",
+            "context",
+            "tp_size",
+            "pp_size",
+            "slices",
+            "virtual_stages",
+        ),
     ),
     partial(validation.whole_number, least=0): (
         *("steps", "seed", "warmup_steps", "bucket_size", "checkpoint_every", "evaluate_every", "log_every"),
@@ -95,7 +105,8 @@ class Settings:
     exact: bool = False
     tp_size: int = 1
     pp_size: int = 1
-    pipeline: str = "1f1b"
+    pipeline: ScheduleSource = "1f1b"
+    virtual_stages: int | None = None
     slices: int | None = None
     collectives: str = "ordered"
     bucket_size: int = BUCKET_SIZE
@@ -170,9 +181,13 @@ class Settings:
         rounds = 4 * self.pp_size if self.pp_size > 1 else 1
         return self.micro_batch_size or -(-self.batch_size // (self.replicas_on(ranks) * rounds))
 
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values: a pipeline schedule that is a function or a file stands by its name."""
+        return vars(self) | {"pipeline": schedule_name(self.pipeline)}
+
     def training_part(self) -> dict[str, Any]:
         """The settings that a resumed run must keep, as JSON holds them."""
-        values = {name: value for name, value in asdict(self).items() if name not in FREE_ON_RESUME}
+        values = {name: value for name, value in self.as_dict().items() if name not in FREE_ON_RESUME}
         values["slices"] = (self.slices or 1) if self.exact else None  # Otherwise the bits may change anyway.
         return values | {"hidden": self.hidden and list(self.hidden)}
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.comm import Communicator
-from minitrain.comm.row_sums import gather_in_order, ordered_sum
 from minitrain.data import Preprocess, batching
+from minitrain.engine.guards.loop import overflow_ignored
+from minitrain.engine.micro_batch import MicroBatch
+from minitrain.engine.scores import Score, Scores, accuracy, are_tokens
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.losses import Loss
@@ -22,7 +24,7 @@ from minitrain.train.callbacks import Callback, listed
 from minitrain.train.examples import Collate, Examples
 from minitrain.train.fit import Fit
 from minitrain.train.init_from import start_from
-from minitrain.train.metrics import Metric, Score, accuracy, named_metrics
+from minitrain.train.metrics import Metric, named_metrics
 from minitrain.train.reporting.torch_layouts import layouts_in
 from minitrain.train.settings import Settings
 
@@ -57,6 +59,7 @@ class Trainer:
         split = loss is nn.token_cross_entropy and metric is accuracy and not metrics
         self._loss = split_cross_entropy if split else loss
         self.metrics = named_metrics(metric, metrics or {})
+        self._scores = {name: each.score for name, each in self.metrics.items()}
         self.callbacks = listed(callbacks)
         self.train_examples = Examples(train, settings.train_samples, collate, preprocess)
         self.test_examples = self._examples(test, settings.test_samples)
@@ -83,6 +86,10 @@ class Trainer:
             model, settings, optimizer, self.comm, self.train_examples, split
         )
         self._bookkeeping = self.engine.bookkeeping
+        arrays = (
+            self.train_examples.arrays
+        )  # With plain labels, the ranks need not count targets at each step.
+        self._counts_tokens = arrays is None or collate is not None or are_tokens(arrays[1])
         if settings.init_from:
             start_from(settings.init_from, self.engine, lambda: layouts_in(self))
 
@@ -96,22 +103,16 @@ class Trainer:
 
         # Deal the micro-batches. A replica that is left without one still joins the others' collectives.
         rounds = batching.micro_batches(batch, settings.micro_batch_on(self.comm.size), data.rank, data.size)
-        sums = np.zeros((len(rounds), 1 + len(self.metrics)))
-        for number, indices in enumerate(rounds):
-            x, targets = self.train_examples.load(indices, settings, step)
-            outputs, cache = engine.forward(x, indices=indices)
-            doutputs = None
-            if outputs is not None:  # In a pipeline, only the last stage has any.
-                with np.errstate(over="ignore", invalid="ignore"):  # The Engine looks for overflow.
-                    losses, doutputs = self._loss(outputs, targets)
-                    sums[number] = self._sums(losses, outputs, targets)
-            engine.backward(doutputs, cache, mean_over=len(batch), last=number == len(rounds) - 1)
+        means = engine.accumulate(
+            [self._micro_batch(self.train_examples, indices, step) for indices in rounds],
+            self._loss,
+            self._scores,
+            mean_over=None if self._counts_tokens else len(batch),
+            signal=self.signal,  # So that all ranks stop after the same step.
+        )
+        self.agreed_signal = int(means.pop("signal", 0))
 
-        record = {
-            "step": step,
-            "epoch": (step - 1) // self.steps_per_epoch + 1,
-            **self._means(sums, len(batch)),
-        }
+        record: dict[str, Any] = {"step": step, "epoch": (step - 1) // self.steps_per_epoch + 1, **means}
         record["loss"] += engine.penalty()
         record["lr"] = self._schedule(engine.position.updates)
         for callback in self.callbacks:
@@ -137,26 +138,27 @@ class Trainer:
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """The mean "loss" and each of `metrics` over the test set or `data`, each example counted once."""
         examples = self.test_examples if data is None else self._examples(data, None)
-        names = ["loss", *self.metrics]
         if examples.count == 0:
-            return dict.fromkeys(names, math.nan)
-
-        def score(outputs: Array, targets: Array) -> Array:
-            return self._sums(self._loss(outputs, targets)[0], outputs, targets)
-
-        rows = np.array(
-            [np.zeros(len(names)) if row is None else row for row in self._infer(examples, score)]
-        )
-        means = ordered_sum(gather_in_order(rows, self._bookkeeping)) / examples.count
-        return dict(zip(names, means.tolist(), strict=True))
+            return dict.fromkeys(["loss", *self.metrics], math.nan)
+        rounds = self._evaluation_rounds(examples)
+        scores = Scores(self._loss, self._scores, len(rounds))
+        for number, indices in enumerate(rounds):
+            outputs, targets = self._infer(examples, indices)
+            if outputs is not None:
+                with overflow_ignored():
+                    scores.add(number, outputs, targets)
+            del outputs  # Logits are large.
+        return scores.means(self._bookkeeping, self.engine.reports, empty=math.nan)
 
     def predict(self, data: Any) -> Array:
         """The model's outputs for every example, in input order, on every rank."""
         examples = self.train_examples.inputs_like(data)
         if examples.count == 0:
             raise UsageError("there are no examples to predict")
+        outputs = (self._infer(examples, indices)[0] for indices in self._evaluation_rounds(examples))
+        whole = (None if each is None else np.asarray(each) for each in outputs)
         by_rank = self._bookkeeping.all_gather_objects(
-            self._infer(examples, lambda outputs, _: np.asarray(outputs))
+            [each if self.engine.reports else None for each in whole]
         )
         return np.concatenate(
             [out for round_ in zip(*by_rank, strict=True) for out in round_ if out is not None]
@@ -207,34 +209,14 @@ class Trainer:
         guards.require_targets(examples, self._loss)
         return examples
 
-    def _infer(self, examples: Examples, use: Callable[[Array, Array], Array]) -> list[Array | None]:
-        """`use(outputs, targets)` for this rank's chunk in each round, or None where it has none."""
-        everything, size, results = np.arange(examples.count), self.settings.eval_batch_size, []
-        mesh = self.engine.mesh
-        for indices in batching.micro_batches(everything, size, mesh.data.rank, mesh.data.size):
-            x, targets = examples.load(indices, self.settings)
-            outputs, _ = self.engine.forward(x, training=False, indices=indices)
-            with np.errstate(over="ignore", invalid="ignore"):
-                result = None if outputs is None else use(outputs, targets)
-            results.append(result if mesh.reports else None)
-        return results
+    def _micro_batch(self, examples: Examples, indices: Array, step: int = 0) -> MicroBatch:
+        return MicroBatch(*examples.load(indices, self.settings, step), indices, examples.documents(indices))
 
-    def _sums(self, losses: Array, outputs: Array, targets: Array) -> Array:
-        """The sum over these examples of the loss, and of each metric."""
-        values = {"loss": losses} | {
-            f"metric {n}": m.score(outputs, targets) for n, m in self.metrics.items()
-        }
-        for name, value in values.items():
-            if np.shape(value) != (len(outputs),):
-                raise ValueError(f"the {name} must give one value an example, not shape {np.shape(value)}")
-        return np.array([np.sum(value, dtype=np.float64) for value in values.values()])
+    def _evaluation_rounds(self, examples: Examples) -> list[Array]:
+        data, everything = self.engine.mesh.data, np.arange(examples.count)
+        return batching.micro_batches(everything, self.settings.eval_batch_size, data.rank, data.size)
 
-    def _means(self, sums: Array, examples: int) -> dict[str, float]:
-        """Over all ranks. A signal rides along, so that all of them stop after the same step."""
-        rows = np.full((len(sums), sums.shape[1] + 1), float(self.signal))
-        rows[:, :-1] = sums if self.engine.mesh.reports else 0
-        rows = gather_in_order(rows, self._bookkeeping)
-        self.agreed_signal = int(rows[:, -1].max())
-        return dict(
-            zip(["loss", *self.metrics], (ordered_sum(rows[:, :-1]) / examples).tolist(), strict=True)
-        )
+    def _infer(self, examples: Examples, indices: Array) -> tuple[Any, Any]:
+        """The outputs, or None on a rank that has none, and the targets."""
+        x, targets, _, documents = self._micro_batch(examples, indices)
+        return self.engine.forward(x, training=False, indices=indices, documents=documents)[0], targets

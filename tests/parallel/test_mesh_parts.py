@@ -249,5 +249,5 @@ def test_what_does_not_fit_is_named(out, case, message):
 def test_stages_are_balanced_by_work_and_not_by_weights():
     model = models.resnet((16, 16, 3), 10, depth=14)
     model.prepare(np.float32)
-    stages = place(model, Slicing(1), 3, 0, example=np.zeros((1, 16, 16, 3))).describe()["stages"]
+    stages = place(model, Slicing(1), range(3), 0, example=np.zeros((1, 16, 16, 3))).describe()["stages"]
     assert [stage["layers"][0] for stage in stages] == ["conv", "block3", "block5"]

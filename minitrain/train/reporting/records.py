@@ -15,7 +15,7 @@ from minitrain.train.reporting.torch_layouts import layouts_record
 
 
 def config_of(trainer: Training) -> dict[str, Any]:
-    return asdict(trainer.settings) | {
+    return trainer.settings.as_dict() | {
         **trainer.about,
         **layouts_record(trainer),
         "optimizer_details": trainer.engine.optimizer.describe(),
@@ -52,7 +52,10 @@ def summary_of(trainer: Training, evaluations: list[Record], measurements: Measu
     for name, metric in trainer.metrics.items():
         summary[f"test_{name}"] = evaluations[-1].get(name)
         summary[f"best_test_{name}"] = metric.best(record.get(name) for record in evaluations)
-    held = max(stage["parameters"] for stage in engine.placement["stages"])  # Tied copies too.
+    stages = engine.placement["stages"]
+    held = max(
+        sum(s["parameters"] for s in stages if s["rank"] == one["rank"]) for one in stages
+    )  # Tied copies too.
     summary |= {
         "samples_per_second": measurements.samples_per_second,
         "weights_sha256": engine.weights_sha256(),

@@ -72,7 +72,7 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
             f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} reduces each."
         )
     if stages > 1:
-        held = ", ".join(map(str, summary["most_in_flight"][:: summary["ranks"] // stages]))
+        held = ", ".join(f"{count:g}" for count in summary["most_in_flight"][:: summary["ranks"] // stages])
         lines.append(
             f"Under {settings.pipeline} the stages held {held} of {work.rounds} micro-batch(es) at once. "
             f"The bubble is at least {bubble_share(stages, work.rounds):.0%} of a step."

@@ -1,0 +1,85 @@
+"""The Engine's options, checked once. To add one, add a field here and use it; Settings passes its own by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minitrain import validation
+from minitrain.engine import precision as precisions
+from minitrain.engine.scheduling import ScheduleSource
+from minitrain.errors import UsageError
+from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
+from minitrain.nn.arrays import DType
+from minitrain.optim.loss_scale import LossScale
+
+BUCKET_SIZE = 512 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """docs/own-loop.md and docs/mesh.md explain them."""
+
+    stage: str = "zero3"  # The ZeRO stage.
+    precision: str = "fp32"
+    seed: int = 0
+    exact: bool = False
+    bucket_size: int = BUCKET_SIZE
+    recompute: bool = False
+    overlap: bool = False
+
+    clip_norm: float | None = None
+    l2: float = 0.0
+    ema: float = 0.0
+    loss_scale: float | None = None
+
+    tp_size: int = 1
+    slices: int | None = None
+    split_logits: bool = False  # Whether the loss can work on one tensor-parallel rank's share of the logits.
+    pp_size: int = 1
+    pipeline: ScheduleSource = "1f1b"
+    virtual_stages: int | None = None
+
+    def __post_init__(self) -> None:
+        validation.one_of("stage", self.stage, SHARDED)
+        validation.one_of("precision", self.precision, STORAGE_BYTES)
+        for name in ("exact", "recompute", "overlap", "split_logits"):
+            self._set(name, bool(getattr(self, name)))
+        for name, least in {"seed": 0, "bucket_size": 0, "tp_size": 1, "pp_size": 1}.items():
+            self._set(name, validation.whole_number(name, getattr(self, name), least))
+        if self.virtual_stages is not None:
+            self._set("virtual_stages", validation.whole_number("virtual_stages", self.virtual_stages, 1))
+        self._set("slices", slices_for(self.slices, self.tp_size, self.exact))
+        self._set("clip_norm", validation.amount("clip_norm", self.clip_norm or 0))
+        self._set("l2", validation.amount("l2", self.l2))
+        self._set("ema", validation.share("ema", self.ema))
+        usual = LossScale.value if self.precision == "fp16" else 0  # bf16 needs none: it has float32's range.
+        self._set(
+            "loss_scale",
+            validation.scale("loss_scale", usual if self.loss_scale is None else self.loss_scale),
+        )
+
+    @property
+    def storage_dtype(self) -> DType:
+        return precisions.storage_dtype(self.precision)
+
+    @property
+    def master_dtype(self) -> DType:
+        return precisions.master_dtype(self.precision)
+
+    @property
+    def bucket_elements(self) -> int:
+        return self.bucket_size // self.storage_dtype.itemsize
+
+    @property
+    def slice_count(self) -> int:
+        return self.slices or self.tp_size
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+
+def slices_for(slices: int | None, tp_size: int, exact: bool) -> int:
+    if slices is None and exact and tp_size > 1:
+        raise UsageError(
+            "--exact with --tp-size needs --slices, since its default depends on the number of ranks"
+        )
+    return tp_size if slices is None else validation.whole_number("slices", slices, least=1)
