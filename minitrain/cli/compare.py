@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from minitrain import validation
 from minitrain.compare.curves import read_curve
-from minitrain.compare.log_columns import is_called
+from minitrain.compare.log_columns import columns_called
 from minitrain.compare.plot import require_plottable, save_aligned
 from minitrain.compare.settings_diff import differing_settings
 from minitrain.compare.tensor_diff import tensor_gaps
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="relative; 0 asks for equal bits (default: 1e-5)",
     )
     add("--column", metavar="NAME", help="the loss's column, in a file that has several")
+    add("--step-column", metavar="NAME", help="the step's column, in a file that has several counters")
     add("--pattern", metavar="REGEX", help="for printed lines: with groups named loss, and step or epoch")
     add(
         "--first-step",
@@ -56,11 +57,13 @@ def run(args: argparse.Namespace) -> int:
     if args.steps_per_epoch is not None:
         validation.whole_number("--steps-per-epoch", args.steps_per_epoch, least=1)
     paths, pattern = [args.base, *args.others], None if args.pattern is None else _compiled(args.pattern)
-    curves = [read_curve(path, args.column, pattern, args.first_step) for path in paths]
-    if args.column and not any(is_called(curve.column, args.column) for curve in curves):
+    curves = [read_curve(path, args.column, pattern, args.first_step, args.step_column) for path in paths]
+    if args.column and not columns_called(args.column, [curve.column for curve in curves]):
         raise UsageError(
             f"--column names a log's training loss, and no log here has a column {args.column!r}"
         )
+    if args.step_column and not columns_called(args.step_column, [c.step_column or "" for c in curves]):
+        raise UsageError(f"no log here has a column {args.step_column!r}, which --step-column names")
     verdicts = [judge(curves[0], curve, args.tolerance, args.steps_per_epoch) for curve in curves[1:]]
     for curve in curves:
         for note in curve.notes:

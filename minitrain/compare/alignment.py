@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+
+import numpy as np
 
 from minitrain.compare.curves import Curve
 from minitrain.errors import UsageError
+from minitrain.nn.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,13 @@ class Alignment:
 
     base: Curve
     other: Curve
-    pairs: dict[int, tuple[float, float]]
+    steps: Array
+    pairs: Array  # (steps, 2)
     assumed: tuple[str, ...] = ()  # Each goes after "if".
     epoch: int = 0  # Its steps, if the pairs are epoch means, each placed at the epoch's last step.
 
     def mirrored(self) -> "Alignment":
-        pairs = {step: (b, a) for step, (a, b) in self.pairs.items()}
-        return replace(self, base=self.other, other=self.base, pairs=pairs)
+        return replace(self, base=self.other, other=self.base, pairs=self.pairs[:, ::-1])
 
 
 def alignments(base: Curve, other: Curve, steps_per_epoch: int | None) -> list[Alignment]:
@@ -30,7 +32,7 @@ def alignments(base: Curve, other: Curve, steps_per_epoch: int | None) -> list[A
         for b, about_b in _countings(other):
             ways = [*_by_number(a, b), *_by_means(a, b, steps_per_epoch)]
             ways += [way.mirrored() for way in _by_means(b, a, steps_per_epoch)]
-            found += [replace(way, assumed=about_a + about_b + way.assumed) for way in ways if way.pairs]
+            found += [replace(way, assumed=about_a + about_b + way.assumed) for way in ways if len(way.steps)]
     if not found:
         require_epoch_length(base, other, steps_per_epoch)
         unit = "whole epoch" if "epoch" in (base.unit, other.unit) else "step"
@@ -42,7 +44,7 @@ def require_epoch_length(base: Curve, other: Curve, steps_per_epoch: int | None)
     for steps, epochs in ((base, other), (other, base)):
         if epochs.unit == "epoch" != steps.unit and not (steps_per_epoch or steps.steps_per_epoch):
             raise UsageError(
-                f"{epochs.name} has one loss an epoch, to be compared with epoch means, but {steps.name} does not "
+                f"{epochs.name} has one loss per epoch, to be compared with epoch means, but {steps.name} does not "
                 "say how long an epoch is; give --steps-per-epoch"
             )
 
@@ -52,8 +54,8 @@ def _countings(curve: Curve) -> Iterator[tuple[Curve, tuple[str, ...]]]:
         yield curve, ()
         return
     for first in (1, 0):
-        losses = {number + 1 - first: loss for number, loss in curve.losses.items()}
-        yield replace(curve, losses=losses), (f"{curve.name} counts {curve.unit}s from {first}",)
+        counted = replace(curve, numbers=curve.numbers + 1 - first)
+        yield counted, (f"{curve.name} counts {curve.unit}s from {first}",)
 
 
 def _by_number(a: Curve, b: Curve) -> Iterator[Alignment]:
@@ -62,13 +64,10 @@ def _by_number(a: Curve, b: Curve) -> Iterator[Alignment]:
         or {a.unit, b.unit} == {"row", "step"}
         or (len(a.losses) == len(b.losses) and "row" in (a.unit, b.unit))
     ):
-        pairs = {
-            number: (a.losses[number], b.losses[number])
-            for number in sorted(a.losses.keys() & b.losses.keys())
-        }
+        steps, in_a, in_b = np.intersect1d(a.numbers, b.numbers, assume_unique=True, return_indices=True)
         unit = "epoch" if "epoch" in (a.unit, b.unit) else "step"
         rows = [f"the rows of {c.name} are {unit}s 1, 2, 3 and so on" for c in (a, b) if c.unit == "row"]
-        yield Alignment(a, b, pairs, tuple(rows))
+        yield Alignment(a, b, steps, np.column_stack([a.losses[in_a], b.losses[in_b]]), tuple(rows))
 
 
 def _by_means(steps: Curve, log: Curve, steps_per_epoch: int | None) -> Iterator[Alignment]:
@@ -80,34 +79,35 @@ def _by_means(steps: Curve, log: Curve, steps_per_epoch: int | None) -> Iterator
     ):
         return
     if log.unit == "step":  # Hugging Face's Trainer logs these, and so do many loops.
-        spans = {end: range(start + 1, end + 1) for start, end in pairwise([0, *log.losses])}
-        if any(len(span) > 1 for span in list(spans.values())[1:]) or len(spans) == 1:
+        spans = np.diff(log.numbers, prepend=0)
+        if len(spans) == 1 or spans[1:].max() > 1:
             running = f"each loss of {log.name} is the mean since the one before"
-            yield Alignment(steps, log, _means(steps, log, spans, 1), (running,))
+            yield Alignment(steps, log, *_means(steps, log, spans, 1), (running,))
         return
     known = steps_per_epoch or steps.steps_per_epoch
-    epoch = known or max(steps.losses) // max(log.losses)
-    if not epoch or (not known and max(steps.losses) % max(log.losses)):
+    epoch = known or int(steps.numbers[-1] // log.numbers[-1])
+    if not epoch or (not known and steps.numbers[-1] % log.numbers[-1]):
         return
-    assumed = (f"{log.name} has a row an epoch",) * (log.unit == "row") + (
+    assumed = (f"{log.name} has one row per epoch",) * (log.unit == "row") + (
         f"an epoch is {epoch:,} steps",
     ) * (not known)
-    placed = replace(log, losses={number * epoch: loss for number, loss in log.losses.items()})
-    spans = {end: range(end - epoch + 1, end + 1) for end in placed.losses}
+    if epoch > steps.numbers[-1]:
+        return
+    placed, spans = replace(log, numbers=log.numbers * epoch), np.full(len(log.numbers), epoch)
     # Keras and Lightning weigh a short last batch by its size; most loops do not.
     batch = steps.config.get("batch_size") or 1
     short = 0 if steps.config.get("drop_last") else steps.summary.get("train_examples", 0) % batch
     for last_weight in [short / batch, 1] if short else [1]:
-        yield Alignment(steps, placed, _means(steps, placed, spans, last_weight), assumed, epoch)
+        yield Alignment(steps, placed, *_means(steps, placed, spans, last_weight), assumed, epoch)
 
 
-def _means(
-    steps: Curve, log: Curve, spans: dict[int, range], last_weight: float
-) -> dict[int, tuple[float, float]]:
-    """Over the spans that `steps` has whole."""
-    pairs = {}
-    for end, span in spans.items():
-        if span and all(step in steps.losses for step in span):
-            total = sum(steps.losses[step] for step in span[:-1]) + last_weight * steps.losses[end]
-            pairs[end] = (total / (len(span) - 1 + last_weight), log.losses[end])
-    return pairs
+def _means(steps: Curve, log: Curve, spans: Array, last_weight: float) -> tuple[Array, Array]:
+    """Each of the log's losses beside the mean over its span of steps, where `steps` has all of those."""
+    starts = np.searchsorted(steps.numbers, log.numbers - spans, side="right")
+    ends = np.searchsorted(steps.numbers, log.numbers, side="right")
+    whole = (ends - starts == spans) & (spans > 0)
+    weighted = np.append(steps.losses, 0.0)
+    weighted[ends[whole] - 1] *= last_weight
+    totals = np.add.reduceat(weighted, np.column_stack([starts, ends])[whole].ravel())[::2]
+    means = totals / (spans[whole] - 1 + last_weight)
+    return log.numbers[whole], np.column_stack([means, log.losses[whole]])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minitrain.compare.alignment import Alignment, alignments
 from minitrain.compare.curves import Curve
 from minitrain.compare.verdict import gaps
@@ -31,18 +33,18 @@ def save_aligned(path: Path, ways: Sequence[Alignment], tolerance: float | None,
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     # The first is broad and pale, so that it still shows when another lies exactly on it.
     lines = above.plot(
-        *_points(curves[0].losses), color="0.75", linewidth=5, marker=_marker(curves[0].losses)
+        curves[0].numbers, curves[0].losses, color="0.75", linewidth=5, marker=_marker(curves[0])
     )
     for number, curve in enumerate(curves[1:]):
         style = {"color": f"C{number}", "linestyle": _DASHES[number % 4], "linewidth": 1.3}
-        lines += above.plot(*_points(curve.losses), marker=_marker(curve.losses), **style)
-    losses = [loss for curve in curves for loss in curve.losses.values() if math.isfinite(loss)]
-    if losses and 0 < 100 * min(losses) < max(losses):
+        lines += above.plot(curve.numbers, curve.losses, marker=_marker(curve), **style)
+    losses = np.concatenate([curve.losses[np.isfinite(curve.losses)] for curve in curves])
+    if len(losses) and 0 < losses.min() < losses.max() / 100:
         above.set_yscale("log")
     for text in above.legend(lines, [curve.name for curve in curves], loc="upper right").get_texts():
         text.set_parse_math(False)  # A $ in a file's name is no formula.
     above.set(ylabel="training loss", title=title)
-    _draw_differences(below, [gaps(way) for way in ways], tolerance)
+    _draw_differences(below, ways, tolerance)
     below.set(xlabel="epoch" if all(curve.unit == "epoch" for curve in curves) else "step")
     for axes in (above, below):
         axes.grid(alpha=0.25)
@@ -50,19 +52,17 @@ def save_aligned(path: Path, ways: Sequence[Alignment], tolerance: float | None,
     figure.savefig(path, dpi=110)
 
 
-def _draw_differences(axes: Any, by_curve: list[dict[int, float]], tolerance: float | None) -> None:
+def _draw_differences(axes: Any, ways: Sequence[Alignment], tolerance: float | None) -> None:
     """A log axis has no zero, so steps with equal bits sit on a line of their own at the bottom."""
-    shown = [gap for by_step in by_curve for gap in (*by_step.values(), tolerance or 0) if 0 < gap < math.inf]
-    low = math.floor(math.log10(min(shown, default=1e-16)))
-    high = math.ceil(math.log10(max(shown, default=1.0)))
+    shown = np.concatenate([*map(gaps, ways), [tolerance or 0]])
+    shown = shown[(shown > 0) & (shown < math.inf)]
+    low = math.floor(math.log10(shown.min() if len(shown) else 1e-16))
+    high = math.ceil(math.log10(shown.max() if len(shown) else 1.0))
     stride = max(1, math.ceil((high - low) / 5))
     zero = 10.0 ** (low - stride)
-    for number, by_step in enumerate(by_curve):
-        steps, values = _points(by_step)
-        size = 4 if len(steps) < 200 else 2
-        axes.plot(
-            steps, [gap or zero for gap in values], "os^v"[number % 4], color=f"C{number}", markersize=size
-        )
+    for number, way in enumerate(ways):
+        heights, size = np.maximum(gaps(way), zero), 4 if len(way.steps) < 200 else 2
+        axes.plot(way.steps, heights, "os^v"[number % 4], color=f"C{number}", markersize=size)
     if tolerance:
         axes.axhline(tolerance, color="0.3", linestyle="--", linewidth=1)
         place = {"xycoords": ("axes fraction", "data"), "xytext": (4, 3), "textcoords": "offset points"}
@@ -77,9 +77,5 @@ def _draw_differences(axes: Any, by_curve: list[dict[int, float]], tolerance: fl
     axes.locator_params(axis="x", integer=True)
 
 
-def _points(by_step: dict[int, float]) -> tuple[list[int], list[float]]:
-    return list(by_step), list(by_step.values())
-
-
-def _marker(losses: dict[int, float]) -> str:
-    return "o" if len(losses) == 1 else ""
+def _marker(curve: Curve) -> str:
+    return "o" if len(curve.losses) == 1 else ""

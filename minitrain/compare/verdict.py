@@ -1,22 +1,22 @@
 """How two loss curves relate: identical to the bit, within a tolerance, or parting at some step."""
 
-import math
-import statistics
 from dataclasses import dataclass
+
+import numpy as np
 
 from minitrain.compare.alignment import Alignment, alignments, require_epoch_length
 from minitrain.compare.curves import Curve
+from minitrain.nn.arrays import Array
 
 
-def relative_difference(a: float, b: float) -> float:
-    """|a − b| / max(|a|, |b|). Two losses that are both not finite count as the same."""
-    if math.isnan(a) or math.isnan(b):
-        return 0.0 if math.isnan(a) and math.isnan(b) else math.inf
-    return abs(a - b) / max(abs(a), abs(b)) if a != b else 0.0
-
-
-def gaps(alignment: Alignment) -> dict[int, float]:
-    return {step: relative_difference(*pair) for step, pair in alignment.pairs.items()}
+def gaps(alignment: Alignment) -> Array:
+    """|a − b| / max(|a|, |b|) for each pair. Two losses that are both not finite count as the same."""
+    a, b = alignment.pairs.T
+    with np.errstate(all="ignore"):
+        relative = np.abs(a - b) / np.maximum(np.abs(a), np.abs(b))
+    relative[np.isnan(a) | np.isnan(b)] = np.inf
+    relative[(a == b) | (np.isnan(a) & np.isnan(b))] = 0.0
+    return np.asarray(relative)
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,17 @@ def judge(base: Curve, other: Curve, tolerance: float, steps_per_epoch: int | No
             agrees, text = _agreement(way, tolerance)
             head, *rest = text.split("; ")
             return Verdict(agrees, "; ".join([head + _condition(way), *rest]), way)
-    way = min(ways, key=lambda way: (-_agreeing(way, tolerance), statistics.median(gaps(way).values())))
+    way = min(ways, key=lambda way: (-_agreeing(way, tolerance), float(np.median(gaps(way)))))
     if not (rounding := _rounding(way)):
         require_epoch_length(base, other, steps_per_epoch)
-    step = list(way.pairs)[_agreeing(way, tolerance)]
-    a, b = way.pairs[step]
+    parting = _agreeing(way, tolerance)
+    step, (a, b) = way.steps[parting], way.pairs[parting].tolist()
     detail = f"{a!r} and {b!r} differ by more than {tolerance:g}; {_largest(way)}"
     same_rows = "row" in (base.unit, other.unit) and len(way.pairs) == len(base.losses) == len(other.losses)
     if rounding:
         return Verdict(False, f"{rounding}{_condition(way)}; {_largest(way)}, so raise --tolerance", way)
     # Two losses that agree do not do so by chance, and bear out what was assumed.
-    if not way.assumed or same_rows or _agreeing(way, tolerance) >= 2:
+    if not way.assumed or same_rows or parting >= 2:
         return Verdict(False, f"they part at {_place(way, step)}{_condition(way)}: {detail}", way)
     return Verdict(
         False,
@@ -55,14 +55,16 @@ def judge(base: Curve, other: Curve, tolerance: float, steps_per_epoch: int | No
 
 def _agreeing(way: Alignment, tolerance: float) -> int:
     """How many pairs agree before the first that does not."""
-    return next((index for index, gap in enumerate(gaps(way).values()) if gap > tolerance), len(way.pairs))
+    return int(np.append(gaps(way) > tolerance, True).argmax())
 
 
 def _rounding(way: Alignment) -> str:
     """If a log's few decimals explain every difference, the words that say so."""
+    largest = np.abs(np.diff(way.pairs)).max()
     for log in (curve for curve in (way.base, way.other) if not curve.config):
-        decimals = max(len(f"{loss:.12f}".rstrip("0").partition(".")[2]) for loss in log.losses.values())
-        if 2 <= decimals <= 8 and all(abs(a - b) <= 0.51 * 10**-decimals for a, b in way.pairs.values()):
+        finite = log.losses[np.abs(log.losses) < 1e15]
+        decimals = next((n for n in range(9) if (np.abs(finite.round(n) - finite) < 5e-13).all()), 0)
+        if decimals >= 2 and largest <= 0.51 * 10**-decimals:
             return f"they are equal only to the {decimals} decimals that {log.name} has"
     return ""
 
@@ -80,9 +82,9 @@ def _place(way: Alignment, step: int) -> str:
 
 
 def _largest(way: Alignment) -> str:
-    by_step = gaps(way)
-    worst = max(by_step, key=lambda step: by_step[step])
-    return f"the largest relative difference is {by_step[worst]:.1e}, at {_place(way, worst)}"
+    relative = gaps(way)
+    worst = way.steps[relative.argmax()]
+    return f"the largest relative difference is {relative.max():.1e}, at {_place(way, worst)}"
 
 
 def _agreement(way: Alignment, tolerance: float) -> tuple[bool, str]:
@@ -90,9 +92,9 @@ def _agreement(way: Alignment, tolerance: float) -> tuple[bool, str]:
     span = f"{count:,} {_unit(way)}{' mean' * bool(way.epoch)}{'s' * (count > 1)}"
     if not way.epoch and not count == len(base.losses) == len(other.losses):
         span = f"the {span} in common (of {len(base.losses):,} and {len(other.losses):,})"
-    if all(math.isnan(a) for a, _ in way.pairs.values()):
+    if np.isnan(way.pairs[:, 0]).all():
         return False, f"neither has a finite loss over {span}"
-    if any(gaps(way).values()):
+    if gaps(way).any():
         return True, f"within tolerance {tolerance:g} over {span}; {_largest(way)}"
     ends = [(curve.summary.get("steps"), curve.summary.get("weights_sha256")) for curve in (base, other)]
     if ends[0][0] != ends[1][0] or None in (*ends[0], *ends[1]):

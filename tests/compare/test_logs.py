@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,13 @@ from tests.compare.test_compare import compare
 LOSSES = 2 / np.arange(1, 13) + np.random.default_rng(0).random(12) / 10
 
 
-def read(content, column=None):
+def by_step(curve):
+    return dict(zip(curve.numbers.tolist(), curve.losses.tolist(), strict=True))
+
+
+def read(content, column=None, step_column=None):
     Path("log").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_curve(Path("log"), column)
+    return read_curve(Path("log"), column, step_column=step_column)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,11 @@ def read(content, column=None):
         '"Step","9-epoch test - loss","9-epoch test - loss__MIN"\n"0","2.5","1"\n"1","0.125","0"\n',
         "# step,loss,\n1,2.5,\n2,0.125,\n",
         "run,lr,0.1\nstep,loss\n1,2.5\n2,0.125\n",
+        "_step,iter,train/loss\n0,0,2.5\n1,1,0.125\n",
+        '{"current_steps": 2, "total_steps": 9, "loss": 0.125, "epoch": 0.2}\n{"current_steps": 1, "loss": 2.5}',
+        "iter_num,loss\n2,0.125\n1,2.5\n",
+        '{"step": 1, "train": {"loss": 2.5}}\n{"step": 2, "train": {"loss": 0.125}}',
+        "step loss\n1 2,5\n2 0,125\n",
         "[2.5, 0.125]",
         "[[1, 2.5], [2, 0.125]]",
         "[[1700000000.5, 1, 2.5], [1700000001.5, 2, 0.125]]",
@@ -61,14 +71,14 @@ def read(content, column=None):
     ],
 )
 def test_logs_as_tools_and_people_write_them(content):
-    assert read(content).losses == {1: 2.5, 2: 0.125}
+    assert by_step(read(content)) == {1: 2.5, 2: 0.125}
 
 
 def test_assumptions_are_said_and_a_column_can_be_named():
     assert "count from 0" in read("step,loss\n0,1\n").notes[0]
-    assert read('step,loss\n"1,000",1\n').losses == {1000: 1}
-    assert read("step,g_loss,d_loss\n1,2,3\n", "d_loss").losses == {1: 3}
-    assert read("step,loss,nll\n1,2,3\n", "NLL").losses == {1: 3}
+    assert by_step(read('step,loss\n"1,000",1\n')) == {1000: 1}
+    assert by_step(read("step,g_loss,d_loss\n1,2,3\n", "d_loss")) == {1: 3}
+    assert by_step(read("step,loss,nll\n1,2,3\n", "NLL")) == {1: 3}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +106,13 @@ def test_assumptions_are_said_and_a_column_can_be_named():
         ("step;loss\n999;2\n1.000;2\n", "line 3: the step '1.000'"),
         ('{"step": 1, "loss": 2}\n{"step": 2, "lo', "line 2"),
         ('{"step": 1, "loss": 2}\n7\n', "line 2 must be an object"),
+        (
+            "_step,iter,loss\n0,0,2\n1,5,1\n",
+            "which of '_step', 'iter' is the step; name it with --step-column",
+        ),
+        ("Step,a - iteration,a - loss\n0,0,2\n1,5,1\n", "--step-column"),
+        ("step,loss\n1,2\n,3\n", "line 3 has a loss, but no step"),
+        ('{"lm loss": {"first": 1, "values": {"1": 2.5}}}', "nested, as under 'lm loss' and then 'values'"),
         ('{"step": 1, "loss": [2]}\n', "not a number"),
     ],
 )
@@ -116,13 +133,13 @@ def test_an_unclear_log_is_refused(content, message):
     ],
 )
 def test_a_diverged_runs_blanks_are_told_from_rows_that_never_had_a_loss(content, losses):
-    np.testing.assert_equal(read(content).losses, losses)
+    np.testing.assert_equal(by_step(read(content)), losses)
 
 
 def test_the_epoch_is_not_a_column_that_only_mentions_it():
-    assert read("epoch_seconds,epoch,loss\n31,1,2\n30,2,1\n").losses == {1: 2, 2: 1}
+    assert by_step(read("epoch_seconds,epoch,loss\n31,1,2\n30,2,1\n")) == {1: 2, 2: 1}
     assert read("epoch_seconds,epoch_num,loss\n31,1,2\n30,2,1\n").unit == "epoch"
-    assert read("epoch_time,loss\n31,2\n30,1\n").losses == {1: 2, 2: 1}
+    assert by_step(read("epoch_time,loss\n31,2\n30,1\n")) == {1: 2, 2: 1}
 
 
 def write(name, header, numbers, losses):
@@ -142,6 +159,70 @@ def test_a_column_that_no_log_has_is_refused(against):
     assert against("theirs.csv", "--column", "nll")[0] == 0
     status, printed = against("ours.csv", "--column", "val_loss")
     assert status == 2 and "no log here has a column 'val_loss'" in printed
+
+
+def test_the_step_is_the_column_that_is_named(against):
+    rows = [f"{call},{3 * call},{loss}" for call, loss in enumerate(LOSSES[::3])]
+    Path("calls.csv").write_text("\n".join(["_step,iter,loss", *rows]))
+    status, printed = against("calls.csv", "--step-column", "iter")
+    assert status == 0 and "the 4 steps in common" in printed
+    assert against("calls.csv", "--step-column", "_step")[0] == 1
+    assert "no log here has a column 'tick'" in against("ours.csv", "--step-column", "tick")[1]
+    assert by_step(read("tick,loss\n7,2\n", step_column="tick")) == {7: 2}
+
+
+def test_a_count_of_the_loggers_calls_is_not_taken_for_the_step(against):
+    write("calls.csv", "_step,loss", range(4), LOSSES[::3])
+    assert "they part" not in against("calls.csv")[1]
+    write("calls.csv", "_step,loss", range(12), LOSSES)
+    assert against("calls.csv")[0] == 0
+
+
+@pytest.mark.parametrize("column", [None, "train/loss", "train_loss"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"log_history": [{"step": 1, "loss": 3}, {"step": 2, "loss": 1}, {"step": 2, "train_loss": 2}]}',
+        "step,loss,train_loss\n1,3,\n2,1,\n2,,2\n",
+        "step,train/loss,train/train_loss\n1,3,\n1,,3\n2,1,\n2,,2\n",
+    ],
+)
+def test_the_mean_that_closes_a_run_is_not_its_curve(content, column):
+    assert by_step(read(content, column)) == {1: 3, 2: 1}
+
+
+def test_events_as_hugging_faces_trainer_writes_them(against):
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter("board") as writer:
+        for step, loss in enumerate(LOSSES, 1):
+            writer.add_scalar("train/loss", loss, step)
+            writer.add_scalar("train/epoch", step / 12, step)
+            writer.add_scalar("train/global_step", step, step)
+        writer.add_scalar("train/train_loss", LOSSES.mean(), 12)
+    status, printed = against("board")
+    assert status == 0 and "over 12 steps" in printed
+
+
+@pytest.mark.parametrize("odd", ["9000,0.5", '"9000","0,5"', "# resumed\n\nstep,loss\n9000,0.5"])
+def test_a_long_log_is_read_the_same_across_batches(odd):
+    lines = ["step,loss", *(odd if step == 9000 else f"{step},0.5" for step in range(1, 13001))]
+    assert by_step(read("\n".join(lines))) == dict.fromkeys(range(1, 13001), 0.5)
+    for bad in (5000, 13000):
+        text = "\n".join([*lines[:bad], f"{bad},1e", *lines[bad + 1 :]])
+        line = text.splitlines().index(f"{bad},1e") + 1
+        with pytest.raises(UsageError, match=f"line {line}: the loss '1e'"):
+            read(text)
+
+
+def test_a_long_log_takes_little_memory(capsys):
+    write("long.csv", "step,loss", range(50_000), np.linspace(3, 1, 50_000))
+    assert compare(capsys, "long.csv", "long.csv")[0] == 0  # This also imports all that is needed.
+    tracemalloc.start()
+    compare(capsys, "long.csv", "long.csv")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 300 * 50_000
 
 
 def test_numpy_and_packed_files(against):
@@ -240,7 +321,7 @@ def test_a_run_knows_its_epochs_and_its_short_last_batch(weights, capsys):
     Trainer(nn.Linear(3, 2), (x, np.arange(10) % 2), settings=Settings(batch_size=4, epochs=3, steps=7)).fit(
         "run"
     )
-    losses = np.reshape([*read_curve(Path("run")).losses.values(), 0, 0], (3, 3))
+    losses = np.reshape([*read_curve(Path("run")).losses, 0, 0], (3, 3))
     write("keras.csv", "epoch,loss", range(3), np.average(losses, axis=1, weights=weights))
     status, printed = compare(capsys, "run", "keras.csv")
     assert status == 0 and "2 epoch means" in printed
