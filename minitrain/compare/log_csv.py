@@ -1,6 +1,7 @@
 """A log that is a text table: where its header is, and its rows in batches."""
 
 import re
+import string
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, repeat, zip_longest
@@ -14,7 +15,7 @@ from minitrain.text_table import Row, rows_of, separator_of
 _REMARK = re.compile(r"\s*(#(?![,;\t]|N/A|[A-Z/0]+[!?])|//|```|sep=.$)")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|-?(nan|inf|infinity)", re.IGNORECASE)
 _PANDAS_HEADERS = {("0",): ["loss"], ("", "0"): ["", "loss"], ("", "0", "1"): ["", "step", "loss"]}
-_OF_NUMBERS = b"0123456789.+-eE\n"
+_PLAIN = string.ascii_letters + string.digits + ".+-:_\n"
 
 
 def without_remarks(lines: Iterable[str]) -> Iterator[str]:
@@ -47,10 +48,10 @@ def _header(
     if start is None:
         start = next((i for i, row in enumerate(numeric) if any(row)), len(rows))
     # The header is the last line above the data that names a loss; any before it are titles.
-    for index in reversed(range(min(start, len(rows) - 1))):
+    for index in reversed(range(start)):
         names = rows[index][1]
         if loss_candidates(names, column) and (len(names) > 1 or len(rows[-1][1]) == 1):
-            return names, rows[index + 1][0] - 1
+            return (names, rows[index + 1][0] - 1) if index + 1 < len(rows) else None
     if start or not rows:
         return None
     number, first = rows[0]
@@ -70,22 +71,29 @@ def _header(
 
 
 def _batches(header: list[str], lines: Iterator[str], separator: str, skipped: int) -> Iterator[Batch]:
-    """Lines of bare numbers are split all at once, which is four times as fast as reading them row by row."""
-    width = len(header)
     for batch in in_batches(lines):
-        text = "".join(batch)
-        is_bare = separator != " " and not text.encode().translate(None, _OF_NUMBERS + separator.encode())
-        if is_bare and separator * (width - 1) + "\n" not in batch:
-            if set(map(str.count, batch, repeat(separator))) == {width - 1}:
-                cells = text[:-1].replace("\n", separator).split(separator)
-                numbers = range(skipped + 1, skipped + 1 + len(batch))
-                yield numbers, {name: cells[index::width] for index, name in enumerate(header)}
-                skipped += len(batch)
-                continue
-        # A quoted cell may go on in the next batch, so from here on the lines are read as one stream.
-        rows = rows_of(chain(repeat("\n", skipped), without_remarks(chain(batch, lines))), separator)
-        yield from (_by_column(header, some) for some in in_batches(row for row in rows if row[1] != header))
-        return
+        if not (cells := _plain_cells(batch, header, separator)):
+            # A quoted cell may go on in the next batch, so from here on the lines are read as one stream.
+            rows = rows_of(chain(repeat("\n", skipped), without_remarks(chain(batch, lines))), separator)
+            yield from (_by_column(header, some) for some in in_batches(r for r in rows if r[1] != header))
+            return
+        numbers = range(skipped + 1, skipped + 1 + len(batch))
+        yield numbers, {name: cells[index :: len(header)] for index, name in enumerate(header)}
+        skipped += len(batch)
+
+
+def _plain_cells(lines: list[str], header: list[str], separator: str) -> list[str] | None:
+    """Full rows of bare words and numbers are split all at once, several times as fast as row by row."""
+    text, between = "".join(lines), len(header) - 1
+    if text.count('"') == 2 * len(header) * len(lines):  # Weights & Biases quotes every cell.
+        text = text.replace('"', "")
+    if separator == " " or text.encode().translate(None, (_PLAIN + separator).encode()):
+        return None
+    if any(f"\n{odd}\n" in f"\n{text}" for odd in (separator * between, separator.join(header))):
+        return None
+    if set(map(str.count, lines, repeat(separator))) != {between}:
+        return None
+    return text[:-1].replace("\n", separator).split(separator)
 
 
 def _by_column(header: list[str], rows: list[Row]) -> Batch:

@@ -215,6 +215,7 @@ def test_a_long_log_is_read_the_same_across_batches(odd):
             read(text)
 
 
+@pytest.mark.slow
 def test_a_long_log_takes_little_memory(capsys):
     write("long.csv", "step,loss", range(50_000), np.linspace(3, 1, 50_000))
     assert compare(capsys, "long.csv", "long.csv")[0] == 0  # This also imports all that is needed.
