@@ -1,4 +1,4 @@
-"""`minitrain data`: download a named data set, or show what a path is read as."""
+"""`minitrain data`: download a named data set, show what a path is read as, or turn a text into tokens."""
 
 import argparse
 from pathlib import Path
@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
+from minitrain.cli.outputs import claim_file
 from minitrain.data import Data, load, load_inputs
 from minitrain.data.folders import data_folders
 from minitrain.data.images import loading
 from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.data.text import files, shakespeare
+from minitrain.data.text.writing import write_tokens
 from minitrain.errors import UsageError, printable
 
 NAMES = (*loading.NAMES, *files.NAMES)
@@ -27,12 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--test-data", metavar="PATH", help="the test set, where the source does not hold it")
     show.add_argument("--image-size", type=int, metavar="N", help="resize images to N × N as they are read")
     show.add_argument("--inputs", action="store_true", help="read it as predict does: labels are optional")
+    tokenize = actions.add_parser("tokenize", help="write a text as a file of tokens, for --data")
+    tokenize.add_argument(
+        "source", metavar="NAME|PATH", help='a text, a folder of texts, or .jsonl rows of "text"'
+    )
+    tokenize.add_argument("--tokenizer", required=True, metavar="SOURCE", help="a model, as for --init-from")
+    tokenize.add_argument("--out", required=True, type=Path, metavar="FILE.npy")
+    tokenize.add_argument("--overwrite", action="store_true", help="replace the file in --out")
     actions.add_parser("list", help="list the named data sets and where they are")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.action == "fetch":
         print(_text_line(args.name) if args.name in files.NAMES else load(args.name).description)
+    elif args.action == "tokenize":
+        _tokenize(args)
     elif args.action == "list":
         print(tabulate([(name, _whereabouts(name)) for name in NAMES], headers=("name", "where")))
         print(f"\nData folder: {data_folders()[0]} (set MINITRAIN_DATA to change it)")
@@ -47,6 +58,24 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show(load(args.source, test_data=args.test_data, image_size=args.image_size))
     return 0
+
+
+def _tokenize(args: argparse.Namespace) -> None:
+    from minitrain.recipes.blueprint import Blueprint  # Slow to import, and the other actions need no model.
+
+    if args.out.suffix != ".npy":
+        raise UsageError(f"--out must end in .npy, as in {args.out.stem}.npy")
+    corpus = files.find_corpus(args.source, alone=True)
+    if corpus.test:
+        raise UsageError(
+            f"{corpus.source} holds a test set, {corpus.test[0].name}; tokenize each split by itself"
+        )
+    claim_file(args.out, args.overwrite)
+    model = Blueprint.from_source(args.tokenizer)
+    if (tokenizer := model.open_tokenizer()) is None:
+        raise UsageError(f"{args.tokenizer} has no tokenizer")
+    count = write_tokens(corpus.train, tokenizer, model.vocabulary, args.out)
+    print(f"Wrote {count:,} tokens to {args.out}")
 
 
 def _text_line(name: str) -> str:

@@ -14,6 +14,7 @@ from minitrain.cli.outputs import claim_file
 from minitrain.cli.ranks import run_on_ranks
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_each_rank, on_first_rank
+from minitrain.data.subset import across_classes
 from minitrain.errors import UsageError
 from minitrain.files import write_text
 from minitrain.nn.arrays import Array
@@ -49,6 +50,8 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
     if args.data is None:
         own = load_data(settings, comm)
         test = own.test.first(settings.test_samples)
+        if "data_subset" in config and (places := across_classes(own.test.labels, len(test))) is not None:
+            test = data.Dataset(own.test.images[places], own.test.labels[places])
         inputs = data.Inputs(test.images, test.labels, None, own.class_names, own.description)
         if own.fingerprint != config.get("data_fingerprint", own.fingerprint):
             warning = "the data is not what the run was trained and tested on"

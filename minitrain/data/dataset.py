@@ -1,6 +1,6 @@
 """What every source of data becomes, however it was saved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.errors import UsageError
+
+ONE_ARRAY = (
+    "a model takes one array and a loss one array of targets. Join the parts with np.concatenate, and take them "
+    "apart in the first layer or in the loss"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,22 +64,30 @@ class Inputs:
 def collate(examples: Sequence[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Stack (x, y) pairs of arrays, PIL images or torch tensors. Images come out as (n, H, W, C)."""
     if not examples or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in examples):
-        raise UsageError("the default collate function needs (input, target) pairs; pass one of your own")
-    return _stack([_input(x) for x, _ in examples]), _stack([_array(y) for _, y in examples])
+        raise UsageError(
+            "the default collate function needs (input, target) pairs; pass a `collate` of your own, which turns "
+            "a list of examples into two arrays, the inputs and the targets"
+        )
+    return _stack([_input(x) for x, _ in examples]), _stack([as_array(y, "the targets") for _, y in examples])
 
 
 def _is_tensor(value: Any) -> bool:
     return hasattr(value, "detach")  # Asking torch would mean importing it.
 
 
-def _array(value: Any) -> NDArray[Any]:
-    return np.asarray(value.detach().cpu().numpy() if _is_tensor(value) else value)
+def as_array(value: Any, role: str) -> NDArray[Any]:
+    if isinstance(value, Mapping):
+        raise UsageError(f"{role} are a dict of {list(value)[:4]}, but {ONE_ARRAY}")
+    try:
+        return np.asarray(value.detach().cpu().numpy() if _is_tensor(value) else value)
+    except ValueError as error:
+        raise UsageError(f"{role} have parts of different shapes, but {ONE_ARRAY}") from error
 
 
 def _input(x: Any) -> NDArray[Any]:
     if hasattr(x, "getbands"):  # A PIL image. In modes P and 1 its array would not hold brightness.
         return np.atleast_3d(x.convert({"P": "RGB", "1": "L"}[x.mode]) if x.mode in ("P", "1") else x)
-    array = _array(x)
+    array = as_array(x, "the inputs")
     return array.transpose(1, 2, 0) if _is_tensor(x) and array.ndim == 3 else array
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from minitrain.data.folders import data_folders
 from minitrain.errors import UsageError
+from minitrain.files import replacing
 
 _TIMEOUT_SECONDS = 30
 
@@ -43,21 +44,17 @@ def download(
 
     # pooch.retrieve would check the packed bytes, and would replace a file that it dislikes.
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS, chunk_size=1 << 16)
-    partial, failures = target.with_name(f".{name}.partial"), []
-    try:
-        for url in urls:
-            print(f"Downloading {url} to {target.parent}", file=sys.stderr, flush=True)
-            try:
+    failures = []
+    for url in urls:
+        print(f"Downloading {url} to {target.parent}", file=sys.stderr, flush=True)
+        try:
+            with replacing(target) as partial:
                 downloader(url, str(partial), None)
-            except (OSError, ValueError) as error:  # The errors of requests are among these.
-                failures.append(f"{url}: {_cause(error)}")
-                continue
-            if is_right(partial):
-                partial.replace(target)
-                return
-            failures.append(f"{url}: wrong checksum")
-    finally:
-        partial.unlink(missing_ok=True)
+                if not is_right(partial):
+                    raise OSError(0, "wrong checksum")
+            return
+        except (OSError, ValueError) as error:  # The errors of requests are among these.
+            failures.append(f"{url}: {_cause(error)}")
     raise UsageError(
         f"could not download {name} ({'; '.join(failures)}). Put {target.name} into {target.parent} yourself, "
         f"set MINITRAIN_MIRROR, or work offline with --data {bundled}"

@@ -1,12 +1,14 @@
 """Whatever a user calls a data set, as something that loads the examples at given places."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from minitrain import data
+from minitrain.data.dataset import ONE_ARRAY, as_array
+from minitrain.data.subset import across_classes
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.train.settings import Settings
@@ -15,7 +17,7 @@ Collate = Callable[[list[Any]], tuple[Array, Array]]
 
 
 class Examples:
-    """The first `limit` examples of a `Dataset`, a pair of arrays, an array of inputs, or a map-style set.
+    """At most `limit` examples of a `Dataset`, a pair of arrays, an array of inputs, or a map-style set.
 
     A `Dataset` holds pixels from 0 to 255, so unless `preprocess` says otherwise they are divided by 255.
     """
@@ -23,6 +25,7 @@ class Examples:
     def __init__(
         self, source: Any, limit: int | None, collate: Collate | None, preprocess: data.Preprocess | None
     ) -> None:
+        _require_one_input(source)
         self.has_targets = not (isinstance(source, np.ndarray) and collate is None)
         if isinstance(source, data.Dataset):
             source, preprocess = (source.images, source.labels), preprocess or data.Preprocess()
@@ -39,6 +42,9 @@ class Examples:
         self._preprocess = preprocess
         available = len(source[0] if is_pair else source)
         self.count = min(available, limit or available)
+        labels = source[1] if is_pair else getattr(source, "targets", ())  # As torchvision's sets call them.
+        # Where in the source the examples are, unless they are its first.
+        self.subset = across_classes(labels, self.count) if self.count < available else None
 
     def like(self, source: Any, limit: int | None = None) -> "Examples":
         return Examples(source, limit, self._collate, self._preprocess)
@@ -69,28 +75,54 @@ class Examples:
         """
         if not len(indices):
             return None, None
+        places = self._places(indices)
         if self.arrays is None:
-            x, targets = (self._collate or data.collate)([self._source[int(index)] for index in indices])
+            x, targets = _collated(self._collate or data.collate, [self._source[int(at)] for at in places])
         else:
-            x, targets = (array[indices] for array in self.arrays)
+            x, targets = (array[places] for array in self.arrays)
             if self._collate is not None:
-                x, targets = self._collate(list(zip(x, targets, strict=True)))
-        x = np.asarray(x)
+                x, targets = _collated(self._collate, list(zip(x, targets, strict=True)))
         if self._preprocess is not None:
             keys = {"seed": settings.seed, "step": step}
             x = self._preprocess(x, settings.master_dtype, training=step > 0, indices=indices, **keys)
-        return x, np.asarray(targets)
+        return x, targets
 
     def documents(self, indices: Array) -> Array | None:
         """For a packed set, which row of its window each token is from; otherwise None."""
         of_source = getattr(self._source, "documents", None)
-        return np.asarray(of_source(indices)) if callable(of_source) and len(indices) else None
+        return np.asarray(of_source(self._places(indices))) if callable(of_source) and len(indices) else None
 
     def fingerprint(self, every: int = 1) -> str:
         """A hash of the arrays' rows. A map-style set may be huge or random, so only its length is known."""
         digest = hashlib.sha256(str(self.count).encode())
         for array in self.arrays or ():
             if not array.dtype.hasobject:
-                rows = np.ascontiguousarray(array[: self.count : every])
+                chosen = slice(0, self.count, every) if self.subset is None else self.subset[::every]
+                rows = np.ascontiguousarray(array[chosen])
                 digest.update(rows.reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
+
+    def _places(self, indices: Array) -> Array:
+        return indices if self.subset is None else self.subset[indices]
+
+
+def _require_one_input(source: Any) -> None:
+    if isinstance(source, Mapping) and source and 0 not in source:
+        raise UsageError(f"the data is a dict of {list(source)[:4]}; give a pair of arrays (inputs, targets)")
+    if isinstance(source, tuple) and len(source) == 2:
+        for role, part, other in zip(("inputs", "targets"), source, source[::-1], strict=True):
+            if isinstance(part, tuple | Mapping) and isinstance(other, np.ndarray):
+                raise UsageError(f"the {role} are a {type(part).__name__}, but {ONE_ARRAY}")
+
+
+def _collated(collate: Collate, examples: list[Any]) -> tuple[Array, Array]:
+    batch: Any = collate(examples)
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+        raise UsageError(
+            f"collate returned a {type(batch).__name__}{size}, but must return a pair of arrays (inputs, targets)"
+        )
+    x, targets = batch
+    if isinstance(x, tuple | list) and len(x) != len(examples):  # NumPy would take its parts for examples.
+        raise UsageError(f"the inputs from collate are a {type(x).__name__} of {len(x)}, but {ONE_ARRAY}")
+    return as_array(x, "the inputs from collate"), as_array(targets, "the targets from collate")

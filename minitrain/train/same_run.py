@@ -22,14 +22,15 @@ def identity(trainer: Training) -> dict[str, Any]:
 
 def fingerprints(trainer: Training) -> dict[str, Any]:
     """Collective: a hash of the data as rank 0 holds it, and hashes of some examples as the model gets them."""
-    if "data_fingerprint" in trainer.about:  # A recipe has hashed all that it read.
-        return {"data_fingerprint": trainer.about["data_fingerprint"]}
     comm, train, test = trainer.engine.bookkeeping, trainer.train_examples, trainer.test_examples
+    subset = {} if train.subset is None and test.subset is None else {"data_subset": "across classes"}
+    if "data_fingerprint" in trainer.about:  # A recipe has hashed all that it read.
+        return {"data_fingerprint": trainer.about["data_fingerprint"], **subset}
     with comm.without_deadline():
         # Every rank loads the sample, so that data sets with a seeded generator stay in step.
         sample = _sample("train", train, trainer.settings) | _sample("test", test, trainer.settings)
         whole = train.fingerprint() + test.fingerprint() if comm.rank == 0 else ""
-        return dict(comm.all_gather_objects({"data_fingerprint": whole, "data_sample": sample})[0])
+        return dict(comm.all_gather_objects({"data_fingerprint": whole, "data_sample": sample, **subset})[0])
 
 
 def _sample(split: str, examples: Examples, settings: Settings) -> dict[str, str]:
@@ -57,6 +58,11 @@ def require_same_settings(trainer: Training, saved: dict[str, Any], source: Path
 def has_same_data(trainer: Training, saved: dict[str, Any]) -> bool:
     """As far as `saved` says: a bare Engine writes no fingerprint, and earlier versions no sample."""
     now = trainer.fingerprints()
+    if "data_subset" in now and "data_fingerprint" in saved and "data_subset" not in saved:
+        # Earlier versions took the first examples, whatever their classes, and such a run keeps them.
+        trainer.train_examples.subset = trainer.test_examples.subset = None
+        now.clear()
+        now |= fingerprints(trainer)
     sample = now.get("data_sample", {})
     return saved.get("data_fingerprint", now["data_fingerprint"]) == now["data_fingerprint"] and all(
         sample.get(name, value) == value for name, value in saved.get("data_sample", {}).items()

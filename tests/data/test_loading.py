@@ -5,11 +5,10 @@ import functools
 import gzip
 import hashlib
 import http.server
-import mmap
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 
@@ -29,7 +28,7 @@ def home():
 
 
 def entries():
-    return list(cache.cache_folder().glob("*.minitrain-cache"))
+    return list(cache.cache_folder().glob("*.images"))
 
 
 def test_the_default_is_the_sample_until_all_of_mnist_is_there(capsys):
@@ -47,7 +46,7 @@ def test_the_default_is_the_sample_until_all_of_mnist_is_there(capsys):
 
 def test_fake_data_is_seeded_and_learnable():
     data = load("fake")
-    entries()[0].unlink()
+    shutil.rmtree(entries()[0])
     assert load("fake").fingerprint == data.fingerprint and data.train.images.shape[1:] == (28, 28, 1)
     means = np.array([data.train.images[data.train.labels == c].mean(axis=0) for c in range(10)])
     guesses = ((data.test.images[:200, None] - means) ** 2).sum(axis=(2, 3, 4)).argmin(axis=1)
@@ -66,7 +65,8 @@ def test_arrays_are_plain_views_of_a_mapped_file_and_the_source_is_absolute(tmp_
     data = load(save_npz(Path("set.npz"), examples()))
     images = data.train.first(3).images
     assert type(images) is np.ndarray and len(images) == 3 and not images.flags.writeable
-    assert isinstance(images.base.base.obj, mmap.mmap)
+    assert isinstance(data.train.images.base, np.memmap)
+    assert np.array_equal(np.load(entries()[0] / "train_images.npy"), data.train.images)
     assert data.source == str(tmp_path / "set.npz") and os.listdir() == ["set.npz"]
 
 
@@ -84,15 +84,15 @@ def test_a_changed_source_is_read_again_even_with_its_old_date(tmp_path):
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-99], lambda b: b[:-99] + b"\xff" + b[-98:]])
 def test_a_damaged_cache_is_rebuilt(tmp_path, damage):
     load(path := save_npz(tmp_path / "set.npz", examples()))
-    entries()[0].write_bytes(damage(entries()[0].read_bytes()))
-    assert_holds(load(path), examples())
+    for name in ("train_images.npy", "facts.json"):
+        file = entries()[0] / name
+        file.write_bytes(damage(file.read_bytes()))
+        assert_holds(load(path), examples())
 
 
-@pytest.mark.parametrize("spare", [".", "set.npz"])
-def test_an_unwritable_cache_and_temporary_folder(tmp_path, monkeypatch, spare):
+def test_an_unwritable_cache(tmp_path, monkeypatch):
     path = save_npz(tmp_path / "set.npz", examples())
     monkeypatch.setenv("MINITRAIN_CACHE", str(path / "cache"))
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / spare))
     assert_holds(load(path), examples())
 
 

@@ -83,8 +83,11 @@ def test_colour_that_pillow_would_crush_is_refused(tmp_path):
     image, path = arrays[0][0], save_set(tmp_path, arrays, np.asarray) / "train/0/000.png"
     save(257)
     assert_holds(load(tmp_path), arrays)
-    save(4)
-    assert_refused(tmp_path, "10-bit colour", "docs/data.md")
+    save(16)
+    assert_refused(tmp_path, "12-bit colour", "docs/data.md")
+    path.unlink()
+    path.with_suffix(".ppm").write_bytes(b"P6 6 6 65535\n" + (image * np.uint16(4)).astype(">u2").tobytes())
+    assert_refused(tmp_path, "-bit colour", "docs/data.md")
 
 
 @pytest.mark.parametrize("standardise", [lambda x: x / 127.5 - 1, lambda x: (x - 90.0) / 40])

@@ -1,17 +1,15 @@
 """Parse a source once, and let all processes on a machine map the same copy of the result.
 
-An entry is one file: a line of JSON, the arrays' bytes, and a CRC-32 of all that. It appears by an atomic
-rename, so reading takes no lock, and whoever has the old file mapped keeps it.
+An entry is a folder: a .npy file for each array, facts.json, and a checksum of those, which is written last.
+So reading takes no lock. Files are deleted but never changed, so whoever has an old one mapped keeps it.
 """
 
 import hashlib
 import json
-import math
-import mmap
 import os
-import tempfile
+import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,13 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minitrain import randomness
+from minitrain import randomness, text_table
 from minitrain.data.folders import cache_folder
 
 MAX_BYTES = 4 * 10**9
 MAX_ENTRIES = 32
-_ALIGNMENT = 64
-_SUFFIX = ".minitrain-cache"
+_SUFFIX = ".images"
 
 
 class Entry(NamedTuple):
@@ -35,45 +32,27 @@ class Entry(NamedTuple):
 
 def cached(key: str, files: Iterable[str | Path], build: Callable[[], Entry]) -> Entry:
     """What `build` returns, read-only. It runs again only once one of `files`, or a reader, has changed."""
-    code = Path(__file__).parent
-    # The held-out examples depend on randomness.py too.
-    stamp = _stamp([*files, *sorted(code.rglob("*.py")), randomness.__file__])
-    name = hashlib.sha256(os.fsencode(f"{code} {key}")).hexdigest()[:32]
-    entry = None
-    for folder in _folders():
-        path = folder / (name + _SUFFIX)
-        if found := _read(path, stamp):
+    code = [*sorted(Path(__file__).parents[1].rglob("*.py")), randomness.__file__, text_table.__file__]
+    name = hashlib.sha256(os.fsencode(f"{__file__} {key}")).hexdigest()[:32]
+    folder = cache_folder() / f"{name}-{_stamp([*files, *code])}{_SUFFIX}"
+    if found := _read(folder):
+        return found
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Entries share 16 locks, because a lock file can never be safely deleted.
+            stack.enter_context(FileLock(folder.parent / f"{name[0]}.lock"))
+        if found := _read(folder):  # Another process built it while this one waited.
             return found
-        from filelock import FileLock
-
-        with ExitStack() as stack:
-            try:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Entries share 16 locks, because a lock file can never be safely deleted.
-                stack.enter_context(FileLock(folder / f"{name[0]}.lock"))
-            except (OSError, NotImplementedError):
-                continue
-            if found := _read(path, stamp):  # Another process built it while this one waited.
-                return found
-            entry = entry or build()
-            with suppress(OSError):
-                _evict(folder, sum(array.nbytes for array in entry.arrays.values()))
-                _write(path, stamp, entry)
-            if found := _read(path, stamp):
-                return found
-    entry = entry or build()  # Nowhere to write: each process keeps a copy of its own.
-    for array in entry.arrays.values():
-        array.flags.writeable = False
-    return entry
-
-
-def _folders() -> Iterator[Path]:
-    yield cache_folder()
-    with suppress(OSError):
-        spare = Path(tempfile.gettempdir(), f"minitrain-cache-{os.getuid()}")
-        spare.mkdir(mode=0o700, exist_ok=True)
-        if spare.lstat().st_uid == os.getuid():  # Anyone could have made a folder of that name.
-            yield spare
+        entry = build()
+        with suppress(OSError):  # With nowhere to write, each process keeps a copy of its own.
+            _evict(name, sum(array.nbytes for array in entry.arrays.values()))
+            _write(folder, entry)
+        for array in entry.arrays.values():
+            array.flags.writeable = False
+        return _read(folder) or entry
 
 
 def _stamp(files: Iterable[str | Path]) -> str:
@@ -83,61 +62,49 @@ def _stamp(files: Iterable[str | Path]) -> str:
             status = os.stat(file)
             # ctime notices a file replaced by a tool that preserves mtime, such as cp -p or tar.
             digest.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"))
-    return digest.hexdigest()
+    return digest.hexdigest()[:32]
 
 
-def _write(path: Path, stamp: str, entry: Entry) -> None:
-    layout = {name: (array.dtype.str, array.shape) for name, array in entry.arrays.items()}
-    header = json.dumps({"stamp": stamp, "facts": entry.facts, "layout": layout}).encode() + b"\n"
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with open(partial, "wb") as file:
-            checksum = 0
-            for block in [memoryview(header), *(np.ascontiguousarray(a).data for a in entry.arrays.values())]:
-                padding = bytes(-(file.tell() + file.write(block)) % _ALIGNMENT)
-                file.write(padding)
-                checksum = zlib.crc32(padding, zlib.crc32(block, checksum))
-            file.write(checksum.to_bytes(4, "little"))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _write(folder: Path, entry: Entry) -> None:
+    folder.mkdir()
+    for name, array in entry.arrays.items():
+        np.save(folder / name, np.ascontiguousarray(array))
+    (folder / "facts.json").write_text(json.dumps(entry.facts))
+    (folder / "checksum").write_text(_checksum(folder))
 
 
-def _read(path: Path, stamp: str) -> Entry | None:
-    """The entry, or None if it is missing, stale or damaged."""
-    try:
-        with open(path, "rb") as file:
-            header = json.loads(file.readline())
-            offset = file.tell()
-            if header["stamp"] != stamp:
-                return None
-            file.seek(0)
-            checksum = 0
+def _read(folder: Path) -> Entry | None:
+    """The entry, or None if it is missing, unfinished or damaged."""
+    with suppress(OSError, ValueError, EOFError):
+        if (folder / "checksum").read_text() == _checksum(folder):
+            arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
+            facts = json.loads((folder / "facts.json").read_text())
+            with suppress(OSError):
+                os.utime(folder)  # Recently used, so last to be evicted.
+            return Entry(arrays, facts)
+    return None
+
+
+def _checksum(folder: Path) -> str:
+    checksum = 0
+    for path in [*sorted(folder.glob("*.npy")), folder / "facts.json"]:
+        with path.open("rb") as file:
             while block := file.read(1 << 18):
                 checksum = zlib.crc32(block, checksum)
-            if checksum != 0x2144DF1C:  # The CRC-32 of any bytes followed by their own CRC-32.
-                return None
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    arrays = {}
-    for name, (dtype, shape) in header["layout"].items():
-        offset += -offset % _ALIGNMENT
-        arrays[name] = np.frombuffer(mapped, dtype, math.prod(shape), offset).reshape(shape)
-        offset += arrays[name].nbytes
-    with suppress(OSError):
-        os.utime(path)  # Recently used, so last to be evicted.
-    return Entry(arrays, header["facts"])
+    return str(checksum)
 
 
-def _evict(folder: Path, incoming: int) -> None:
-    """Make room for a new entry by deleting those used least recently."""
+def _evict(name: str, incoming: int) -> None:
+    """Make room for a new entry by deleting its older versions, and the entries used least recently."""
     entries = []
-    for path in folder.glob(f"*{_SUFFIX}*"):
+    for folder in cache_folder().glob(f"*{_SUFFIX}"):
+        if folder.name.startswith(name):
+            shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
-            entries.append((path.stat().st_mtime_ns, path.stat().st_size, path))
+            size = sum(path.stat().st_size for path in folder.iterdir())
+            entries.append((folder.stat().st_mtime_ns, size, folder))
     total = incoming
-    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), start=2):
+    for count, (_, size, folder) in enumerate(sorted(entries, reverse=True), start=2):
         total += size
         if total > MAX_BYTES or count > MAX_ENTRIES:
-            path.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)

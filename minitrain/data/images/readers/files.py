@@ -123,6 +123,8 @@ def format_of(path: Path) -> str:
     for magic, name in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise UsageError(f"{path}: {name}, {CONVERT}")
+    if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', start):
+        raise UsageError(f"{path}: holds JSON, not images; rows of text are for --recipe gpt or llama")
     if start.startswith((b"\xff\xfe", b"\xfe\xff")) or not re.search(rb"[\0-\x08]", start):
         return "CSV"
     raise UsageError(f"{path}: cut short, or in a format {CONVERT}")

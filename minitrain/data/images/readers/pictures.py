@@ -17,6 +17,7 @@ from minitrain.data.images.readers.raw import ROLES, Raw
 from minitrain.errors import UsageError
 
 _DECODERS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_DEEP_COLOUR = "(RGB|A);16[BLN]|'RGB', 65535"  # Pillow keeps only the high bytes of such files.
 _MIXED = "grey and colour files mixed"
 _HIGH_BYTES = "16-bit colour cut to 8 bits"
 
@@ -113,7 +114,7 @@ def _decode(path: str) -> Picture:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with Image.open(path, formats=_DECODERS) as image:
-                deep = re.search("(RGB|A);16[BLN]", str(image.tile))  # Pillow keeps only its high bytes.
+                deep = re.search(_DEEP_COLOUR, str(image.tile))
                 pixels, note = picture_pixels(
                     ImageOps.exif_transpose(image) if "exif" in image.info else image
                 )
