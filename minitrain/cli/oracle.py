@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--recipe", choices=list(RECIPES), help="default: the framework's own; mlp and gpt are in all of them"
     )
-    add("--stage", choices=CHOICES["stage"], default="zero3", help="minitrain's (default: zero3)")
+    add("--stage", choices=CHOICES["stage"], default="zero3", help="minitrain's ZeRO stage (default: zero3)")
     add("--ranks", type=int, metavar="N", help="minitrain's; the reference has 2 (default: T·P, at least 2)")
     add("--tp-size", type=int, default=1, metavar="T", help="minitrain's tensor-parallel ranks")
     add("--pp-size", type=int, default=1, metavar="P", help="minitrain's pipeline stages")

@@ -38,14 +38,14 @@ def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
     interruption = _Interruption()
     with command_output(), noting_signals(interruption.note):
         from minitrain.comm import Communicator  # Only now: importing takes long enough to be interrupted.
-        from minitrain.comm.supervision.mpi_init import launched_rank
+        from minitrain.comm.supervision.mpi_init import rank_from_environment
 
         try:
             world = Communicator()
         except UsageError as error:
-            if launched_rank() != 0:
+            if rank_from_environment() != 0:
                 time.sleep(1)  # The launcher may end the job at the first exit, before rank 0 has spoken.
-            return report(error, quiet=launched_rank() != 0)
+            return report(error, quiet=rank_from_environment() != 0)
         try:
             interruption.arm()
             return command(world)

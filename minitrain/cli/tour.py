@@ -1,4 +1,4 @@
-"""`minitrain tour`: train one model at all four stages, or a GPT on several meshes, and show what each costs."""
+"""`minitrain tour`: train one model with DDP and ZeRO-1/2/3, or a GPT on several meshes, and show what each costs."""
 
 import argparse
 import os
@@ -17,11 +17,12 @@ from minitrain.machine import available_memory
 from minitrain.report.page import figure, render
 from minitrain.report.recorded_run import RecordedRun, read_run
 from minitrain.report.tours import TOURS, Stop, Tour
+from minitrain.runs.folder import holds_a_run
 from minitrain.runs.folder_writer import named_folder, new_folder
 
 _REPORT, _PICTURE = "report.html", "tour.png"
 _MOST_RANKS = 64  # Unless there are more cores.
-_BYTES_A_RANK = 100e6  # Python, NumPy, MPI and the default model.
+_BYTES_PER_RANK = 100e6  # Python, NumPy, MPI and the default model.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if args.ranks < 1 or (args.steps is not None and args.steps < 1):
         raise UsageError("--ranks and --steps must be at least 1")
     tour = TOURS[args.recipe](args.ranks, args.steps, args.hidden)
-    _require_room_for(max(stop.ranks for stop in tour.stops), args.recipe)
+    _require_memory_for(max(stop.ranks for stop in tour.stops), args.recipe)
     find_mpirun()
     folder = _prepare_folder(None if args.out is None else named_folder(args.out), args.overwrite)
     runs = [_train(tour, stop, folder / stop.name) for stop in tour.stops]
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     ranks = "" if on_meshes else f", {args.ranks} rank{'s' * (args.ranks > 1)}"
     print(
         f"{tour.model} of {runs[0].summary['parameters']:,} parameters, {tour.steps} steps on {tour.data}{ranks}. "
-        "Sizes are MB a rank.\n"
+        "Sizes are MB per rank.\n"
     )
     rows = [(_mesh_row if on_meshes else _stage_row)(run) | _outcome(run) for run in runs]
     print(tabulate(rows, "keys", disable_numparse=True, stralign="right"), end="\n\n")
@@ -60,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _require_room_for(ranks: int, recipe: str) -> None:
-    most = max(min(max(_MOST_RANKS, os.cpu_count() or 1), int(available_memory(ranks) / _BYTES_A_RANK)), 1)
+def _require_memory_for(ranks: int, recipe: str) -> None:
+    most = max(min(max(_MOST_RANKS, os.cpu_count() or 1), int(available_memory(ranks) / _BYTES_PER_RANK)), 1)
     if ranks > most:
         raise UsageError(
             f"the tour starts a process for each rank, and this machine has room for {most}, not {ranks:,}. "
@@ -74,6 +75,8 @@ def _prepare_folder(out: Path | None, overwrite: bool) -> Path:
         return new_folder("tour")
     claim_folder(out, overwrite)
     for name in (_REPORT, _PICTURE):
+        if (out / name).exists() and not holds_a_run(out / "ddp"):
+            raise UsageError(f"{out} holds no tour, and a tour would replace its {name}; choose another --out")
         (out / name).unlink(missing_ok=True)
     return out
 
@@ -94,10 +97,10 @@ def _stage_row(run: RecordedRun) -> dict[str, str]:
     sizes = {
         "model\nstate": run.costs.state,
         "its\nformula": sum(run.costs.memory_formula.values()),
-        "peak with\nbuffers": run.costs.memory["peak"],
-        "sent\na step": run.costs.sent,
+        "state +\nbuffers": run.costs.memory["peak"],
+        "sent\nper step": run.costs.sent,
     }
-    return {"\nstage": run.config["stage"], **_in_megabytes(sizes)}
+    return {"ZeRO\nstage": run.config["stage"], **_in_megabytes(sizes)}
 
 
 def _mesh_row(run: RecordedRun) -> dict[str, str]:
@@ -106,10 +109,10 @@ def _mesh_row(run: RecordedRun) -> dict[str, str]:
         "model\nstate": run.costs.state,
         "acti-\nvations": run.costs.memory["activations"],
         "sent to\nreplicas": run.costs.sent_by_group["data"],
-        "to\nstages": run.costs.sent_by_group["pipeline"],
+        "to\npipeline": run.costs.sent_by_group["pipeline"],
         "to\ntensor": run.costs.sent_by_group["tensor"],
     }
-    return {"\nmesh": run.layout.label, "\nstage": run.config["stage"], **_in_megabytes(sizes)}
+    return {"\nmesh": run.layout.label, "ZeRO\nstage": run.config["stage"], **_in_megabytes(sizes)}
 
 
 def _in_megabytes(sizes: dict[str, float]) -> dict[str, str]:
@@ -119,7 +122,7 @@ def _in_megabytes(sizes: dict[str, float]) -> dict[str, str]:
 def _outcome(run: RecordedRun) -> dict[str, str]:
     score = "loss" if run.config["recipe"] == "gpt" else "accuracy"
     return {
-        "ms\na step": figure(1e3 * run.config["batch_size"] / run.samples_per_second, ",.1f"),
+        "ms\nper step": figure(1e3 * run.config["batch_size"] / run.samples_per_second, ",.1f"),
         f"test\n{score}": figure(run.last_test(score), ".4f"),
         "weights\nSHA-256": run.weights_hash[:10],
     }

@@ -44,7 +44,7 @@ LABELS = {name: name.replace("_", "-") for name in COLOURS} | {
     "optimizer": "optimiser state",
     "transient": "transient buffers",
     "data": "between replicas",
-    "pipeline": "between stages",
+    "pipeline": "between pipeline stages",
     TENSOR: "tensor-parallel sums",
     BUBBLE: "bubble",
 }

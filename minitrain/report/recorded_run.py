@@ -14,13 +14,13 @@ from minitrain.report.traced_step import TracedStep, typical_step
 from minitrain.runs import folder as run_folder
 
 Points = list[tuple[int, float]]  # (step, value), with NaN where the value is not finite.
-Traffic = dict[str, dict[str, float]]  # By name, the mean "calls", "bytes_sent" and "seconds" a step.
+Traffic = dict[str, dict[str, float]]  # By name, the mean "calls", "bytes_sent" and "seconds" per step.
 _TRAFFIC = ("calls", "bytes_sent", "seconds")
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Bytes a rank: the most that any rank measured, and what the stage's formula gives."""
+    """Bytes per rank: the most that any rank measured, and what the ZeRO stage's formula gives."""
 
     # The kinds of model state, "transient", "peak" and, if not old, those with activations.
     memory: dict[str, float]

@@ -36,7 +36,7 @@ def mlp_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> T
     recipe_settings(hidden=hidden)  # Refuse bad widths before a folder is made.
     flags = f"--data mnist-sample --hidden {','.join(map(str, hidden))} --lr {_LR} --steps {steps or 30}"
     stops = [Stop(stage, title, stage, ranks) for stage, title in _STAGES.items()]
-    return Tour("An MLP", "the MNIST sample", steps or 30, flags, stops, "All four stages")
+    return Tour("An MLP", "the MNIST sample", steps or 30, flags, stops, "All four runs")
 
 
 def gpt_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> Tour:

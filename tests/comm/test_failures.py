@@ -79,8 +79,8 @@ def test_a_killed_rank_ends_the_job(name):
 def test_a_rank_that_ends_before_it_starts_mpi_ends_the_job(ending):
     program = f"""import time
 from minitrain import Communicator
-from minitrain.comm.supervision.mpi_init import launched_rank
-if launched_rank() == 1:
+from minitrain.comm.supervision.mpi_init import rank_from_environment
+if rank_from_environment() == 1:
     {ending}
 time.sleep(1)  # Open MPI notices by itself only if another rank has started MPI already.
 Communicator().barrier()
@@ -96,8 +96,8 @@ def test_a_rank_that_never_makes_its_communicator_ends_the_job(start):
     program = f"""import time
 {start}
 from minitrain import Communicator
-from minitrain.comm.supervision.mpi_init import launched_rank
-if launched_rank() == 1:
+from minitrain.comm.supervision.mpi_init import rank_from_environment
+if rank_from_environment() == 1:
     time.sleep(1000)
 Communicator(timeout=1)
 """

@@ -93,5 +93,5 @@ def test_the_report_shows_them_and_still_opens_a_run_without():
     trainer().fit("run")
     assert main(["report", "run", str(tiny.RUN_V1), "--out", "page.html"]) == 0
     page = Path("page.html").read_text(encoding="utf-8")
-    assert page.count("<th>activations</th>") == 1 and page.count("<th>peak of both</th>") == 2
+    assert page.count("<th>activations</th>") == 1 and page.count("<th>state + buffers</th>") == 2
     assert "<th>activations</th><td>1.21</td>" in page

@@ -182,6 +182,12 @@ def test_overwrite_replaces_only_a_run(name):
     assert contents(mine.parent) == {mine.name: b'{"stage": "mine"}'}
 
 
+def test_overwrite_replaces_only_a_tour():
+    Path("report.html").write_text("mine")
+    assert command(["tour", "--out", ".", "--overwrite"]) == 2
+    assert contents(".") == {"report.html": b"mine"}
+
+
 def test_an_escape_code_in_a_folders_name_stays_text(capsys):
     name = "run\x1b[2J\x9b"
     Trainer(nn.Linear(5, 3), DATA).fit(name)

@@ -20,7 +20,7 @@ def under_mpirun() -> bool:
     return any(variable in os.environ for variable in _RANK_VARIABLES)
 
 
-def launched_rank() -> int:
+def rank_from_environment() -> int:
     """This process's rank according to its launcher. It is known even when MPI cannot start."""
     for variable in (*_RANK_VARIABLES, "SLURM_PROCID"):
         if os.environ.get(variable, "").isdigit():
@@ -62,12 +62,12 @@ def _watch(started: threading.Event, timeout: float) -> None:
             cause = "a rank ended before it had made its Communicator, so the job ends"
         elif waited >= deadline:
             cause = (
-                f"some rank never arrived: rank {launched_rank()} waited {waited:g} s for all the ranks to "
+                f"some rank never arrived: rank {rank_from_environment()} waited {waited:g} s for all the ranks to "
                 "make their first Communicator"
             )
         else:
             continue
-        if not started.wait(min(launched_rank(), 8) / 2):  # Taking turns, only the first gets to speak.
+        if not started.wait(min(rank_from_environment(), 8) / 2):  # Taking turns, only the first gets to speak.
             last_words(f"minitrain: error: {cause}")
             os.kill(os.getpid(), signal.SIGKILL)  # The one way of ending that makes MPICH end the rest.
 

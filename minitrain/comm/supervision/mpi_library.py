@@ -33,10 +33,10 @@ def start_mpi(timeout: float = math.inf) -> Any:
     # Otherwise N processes would each train alone, believing themselves the whole job.
     slurm = () if in_slurm_shell() else ("SLURM_STEP_NUM_TASKS",)
     for variable in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", *slurm):
-        launched = os.environ.get(variable, "")
-        if launched.isdigit():
-            if int(launched) > 1 and mpi.COMM_WORLD.size == 1:
-                raise _mismatch(f"a launcher that made {launched} separate one-rank jobs", library)
+        started = os.environ.get(variable, "")
+        if started.isdigit():
+            if int(started) > 1 and mpi.COMM_WORLD.size == 1:
+                raise _mismatch(f"a launcher that made {started} separate one-rank jobs", library)
             break
     return mpi
 

@@ -21,7 +21,7 @@ import psutil
 
 from minitrain.comm.communicator import Communicator
 from minitrain.comm.supervision.errors import flush_output
-from minitrain.comm.supervision.mpi_init import launched_rank
+from minitrain.comm.supervision.mpi_init import rank_from_environment
 from minitrain.errors import RunError, UsageError
 from minitrain.files import write_bytes
 
@@ -148,7 +148,7 @@ def serve(folder: str, caller: int) -> None:
         mailbox.send_result(comm.rank, mailbox.receive_call()(comm))
     except BaseException as error:
         flush_output()
-        mailbox.send_failure(launched_rank(), error)
+        mailbox.send_failure(rank_from_environment(), error)
         watcher.join()  # The caller ends the job. Leaving would make MPI and the other ranks complain too.
 
 

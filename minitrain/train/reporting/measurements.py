@@ -104,7 +104,7 @@ class Measurements(Callback):
         }
 
     def trace(self) -> dict[str, Any]:
-        """Every rank's events in Chrome's trace format, one process a rank. Collective."""
+        """Every rank's events in Chrome's trace format, one process per rank. Collective."""
         self.events = self._meter.stop_recording() or self.events  # A callback may have ended the run early.
         events: list[dict[str, Any]] = []
         for rank, own in enumerate(self._trainer.engine.bookkeeping.all_gather_objects(self.events)):

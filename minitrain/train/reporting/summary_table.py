@@ -12,17 +12,17 @@ _ROWS = {
     "optimizer": "optimiser state",
     "model_state_bytes": "model state",
     "transient": "transient buffers",
-    "peak": "peak of both",
+    "peak": "state + buffers",
     "activations": "activations",
-    "peak_with_activations": "peak of all three",
+    "peak_with_activations": "state + buffers + activations",
     "peak_rss_bytes": "peak of the process",
-    "bytes_sent_per_step": "sent a step",
+    "bytes_sent_per_step": "sent per step",
 }
-_GROUP_ROWS = {"data": "to other replicas", "pipeline": "to other stages", "tensor": "to tensor ranks"}
+_GROUP_ROWS = {"data": "to other replicas", "pipeline": "to other pipeline stages", "tensor": "to tensor-parallel ranks"}
 
 
 def cost_table(summary: dict[str, Any]) -> str:
-    """This stage's formula is for the fullest rank's part of the model, and DDP's for all of it on each rank."""
+    """This ZeRO stage's formula is for the fullest rank's part of the model, and DDP's for all of it on each rank."""
     from tabulate import tabulate
 
     stage, work, mesh = summary["stage"], Workload(**summary["workload"]), summary["mesh"]
@@ -45,7 +45,7 @@ def cost_table(summary: dict[str, Any]) -> str:
         [label, *(column[key] / 1e6 if key in column else None for column in columns.values())]
         for key, label in rows.items()
     ]
-    return tabulate(cells, ["MB a rank", *columns], floatfmt=",.3f")
+    return tabulate(cells, ["MB per rank", *columns], floatfmt=",.3f")
 
 
 def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
@@ -53,7 +53,7 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
     work, stages, lines = Workload(**summary["workload"]), summary["mesh"]["pipeline"], []
     if work.ranks > 1 and summary["memory_bytes"][0]["transient"] > summary["model_state_bytes"][0]:
         lines.append(
-            "One unit is most of this model, so the peak falls less than the state; try a deeper one."
+            "One unit (a group of layers) is most of this model, so its buffers outweigh the state; try a deeper model."
         )
     if summary["mesh"]["tensor"] == stages == 1 and work.parameters > summary["parameters"]:
         lines.append(f"With the copies of tied weights, the units hold {work.parameters:,} parameters.")
@@ -63,19 +63,19 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
         known = [size for size in summary["recomputed_bytes"] if size is not None]
         about = f": about {max(known) / 1e6:,.3f} MB more" if known else ""
         lines.append(
-            f"Activations are those kept. Backward recomputes the others, a few layers at a time{about}."
+            f"The activations row counts those that are kept. Backward recomputes the others, a few layers at a time{about}."
         )
     reduces_each = work.exact or summary["stage"] in ("zero2", "zero3")
     if work.exact or (work.rounds > 1 and (stages == 1 or (reduces_each and work.ranks > 1))):
         who = "--exact" if work.exact else "ZeRO-2 or 3"
         lines.append(
-            f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} reduces each."
+            f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} sums the gradients after each."
         )
     if stages > 1:
         held = ", ".join(f"{count:g}" for count in summary["most_in_flight"][:: summary["ranks"] // stages])
         lines.append(
-            f"Under {settings.pipeline} the stages held {held} of {work.rounds} micro-batch(es) at once. "
-            f"The bubble is at least {bubble_share(stages, work.rounds):.0%} of a step."
+            f"Under {settings.pipeline} the pipeline stages held {held} of {work.rounds} micro-batch(es) at once. "
+            f"The bubble, or idle time, is at least {bubble_share(stages, work.rounds):.0%} of a step."
         )
     if skipped := summary["skipped_steps"]:
         lines.append(
