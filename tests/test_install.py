@@ -1,5 +1,6 @@
 """The built wheel holds everything that the package reads at run time."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from minitrain.comm.supervision.spawn import run_ranks
 from tests.ranks import ROOT
@@ -39,3 +41,9 @@ def test_the_wheel_works_without_the_source_tree():
     ]:
         job = run_ranks(ranks, arguments.split(), env=env, timeout=300)
         assert job.returncode == 0 and expected in job.stdout, job.stderr
+
+
+@pytest.mark.parametrize(("package", "broken"), [("safetensors", "0.4.0"), ("tensorboard", "2.16.2")])
+def test_the_lower_bounds_leave_out_versions_that_fail(package, broken):
+    bound = re.search(rf"\b{package}(>=\S+)", (Path(__file__).parents[1] / "setup.cfg").read_text())[1]
+    assert broken not in SpecifierSet(bound)

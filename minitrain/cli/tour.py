@@ -76,7 +76,9 @@ def _prepare_folder(out: Path | None, overwrite: bool) -> Path:
     claim_folder(out, overwrite)
     for name in (_REPORT, _PICTURE):
         if (out / name).exists() and not holds_a_run(out / "ddp"):
-            raise UsageError(f"{out} holds no tour, and a tour would replace its {name}; choose another --out")
+            raise UsageError(
+                f"{out} holds no tour, and a tour would replace its {name}; choose another --out"
+            )
         (out / name).unlink(missing_ok=True)
     return out
 

@@ -1,4 +1,4 @@
-"""`minitrain doctor`, on this installation and on broken ones. test_launcher.py has the wrong mpirun."""
+"""`minitrain doctor`, on this installation and on broken ones. test_starting_mpi.py has the wrong mpirun."""
 
 import os
 from pathlib import Path
@@ -96,3 +96,13 @@ if "2" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
     assert finding.verdict == "PROBLEM"
     assert "zero3 on 2 in fp32" in finding.text and "ddp on 3 in fp32" in finding.text
     assert "on 1" not in finding.text and "fp64" not in finding.text
+
+
+def test_a_slurm_shell_is_told_what_a_typed_mpirun_needs(monkeypatch):
+    monkeypatch.setattr(doctor, "_trial", lambda *_: ("MPICH 5", ""))
+    monkeypatch.setattr(doctor, "_equal_bits", lambda *_: doctor.Finding(doctor.OK, "", ""))
+    monkeypatch.setenv("SLURM_PTY_PORT", "1")
+    monkeypatch.delenv("HYDRA_LAUNCHER", raising=False)
+    assert "export SLURM_OVERLAP=1" in [finding.remedy for finding in doctor._mpi(1)]
+    monkeypatch.setenv("SLURM_OVERLAP", "1")
+    assert doctor.PROBLEM not in [finding.verdict for finding in doctor._mpi(1)]

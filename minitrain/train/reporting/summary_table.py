@@ -18,7 +18,11 @@ _ROWS = {
     "peak_rss_bytes": "peak of the process",
     "bytes_sent_per_step": "sent per step",
 }
-_GROUP_ROWS = {"data": "to other replicas", "pipeline": "to other pipeline stages", "tensor": "to tensor-parallel ranks"}
+_GROUP_ROWS = {
+    "data": "to other replicas",
+    "pipeline": "to other pipeline stages",
+    "tensor": "to tensor-parallel ranks",
+}
 
 
 def cost_table(summary: dict[str, Any]) -> str:
@@ -63,13 +67,13 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
         known = [size for size in summary["recomputed_bytes"] if size is not None]
         about = f": about {max(known) / 1e6:,.3f} MB more" if known else ""
         lines.append(
-            f"The activations row counts those that are kept. Backward recomputes the others, a few layers at a time{about}."
+            f"Only kept activations count. Backward recomputes the others, a few layers at a time{about}."
         )
     reduces_each = work.exact or summary["stage"] in ("zero2", "zero3")
     if work.exact or (work.rounds > 1 and (stages == 1 or (reduces_each and work.ranks > 1))):
         who = "--exact" if work.exact else "ZeRO-2 or 3"
         lines.append(
-            f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} sums the gradients after each."
+            f"A step has {work.rounds} round(s) of micro-batches. Unlike plain DDP, {who} sums gradients after each."
         )
     if stages > 1:
         held = ", ".join(f"{count:g}" for count in summary["most_in_flight"][:: summary["ranks"] // stages])
