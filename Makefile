@@ -8,6 +8,8 @@ DEV := $(VENV)/.dev
 TWO_AT_A_TIME := -n 2 --dist loadfile
 # The tests start hundreds of short jobs, and each would compile every module that it imports anew.
 unexport PYTHONDONTWRITEBYTECODE
+# In a Slurm shell, mpirun would wait for ever for an srun of its own.
+export HYDRA_LAUNCHER ?= fork
 
 .PHONY: run test test-slow lint accuracy bench bench-more help always
 .NOTPARALLEL:

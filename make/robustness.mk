@@ -9,7 +9,7 @@ test-multihost: $(DEV) ## Train across two network namespaces over TCP (needs ro
 
 # Each environment's mpirun is the other's wrong launcher.
 test-openmpi: $(DEV) $(OPEN_MPI)/.ready ## Run the MPI tests on Open MPI, and try each library under the other's mpirun
-	OTHER_MPIRUN="$(abspath $(OPEN_MPI))/bin/mpirun" $(BIN)/pytest tests/comm/test_launcher.py
+	OTHER_MPIRUN="$(abspath $(OPEN_MPI))/bin/mpirun" $(BIN)/pytest tests/comm/test_starting_mpi.py
 	OTHER_MPIRUN="$(abspath $(BIN))/mpirun" $(OPEN_MPI)/bin/pytest $(TWO_AT_A_TIME) \
 		-m "not live and not multihost" $(ON_OPEN_MPI)
 
