@@ -88,7 +88,10 @@ def test_the_table_has_the_groups_and_the_bubble(found):
     _, printed = found["dp and pp"]
     rows = {line[:20].strip(): line[20:].split() for line in printed.splitlines()}
     assert rows["model state"][0] == rows["model state"][1] != rows["model state"][2]
-    assert rows["to other replicas"][0] == rows["to other replicas"][1] and "to tensor-parallel ranks" not in rows
+    assert (
+        rows["to other replicas"][0] == rows["to other replicas"][1]
+        and "to tensor-parallel ranks" not in rows
+    )
     assert "the pipeline stages held 4, 4 of 4 micro-batch(es) at once" in printed
     assert "The bubble, or idle time, is at least 20%" in printed
     assert found["tp and pp"][0]["most_in_flight"] == [2, 2, 1, 1]
