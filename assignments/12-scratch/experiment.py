@@ -57,4 +57,4 @@ if comm.rank == 0:
     print(f"test accuracy    {share:.4f}")
     print(f"held at rest     {held / 1e6:.2f} MB")
     print(f"peak             {peak / 1e6:.2f} MB")
-    print(f"sent per step      {sent / 1e6:.2f} MB")
+    print(f"sent per step    {sent / 1e6:.2f} MB")

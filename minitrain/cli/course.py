@@ -1,4 +1,4 @@
-"""`minitrain course`: list the assignments, make starters, grade submissions, and bundle for a platform."""
+"""`minitrain course`: list the assignments, make starters, grade submissions, bundle for a platform, set exams."""
 
 import argparse
 import shlex
@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from minitrain.cli import course_exam
 from minitrain.course.bundles import PLATFORMS, write_bundle
 from minitrain.course.catalogue import assignments, find_assignment
 from minitrain.course.checking import problems
@@ -59,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     bundle.add_argument(
         "--out", type=Path, metavar="PATH", help="default: ID-PLATFORM, with .zip for Gradescope"
     )
+    course_exam.add_arguments(actions.add_parser("exam", help="make and mark exams that differ by student"))
     for command in (grading, bundle):
         command.add_argument("--seed", type=int, help="draw other test inputs than the starter's")
 
@@ -71,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
                 print(
                     f"{assignment.id:<17}{assignment.title} ({len(assignment.tasks)} tasks, {points} points)"
                 )
+        elif args.action == "exam":
+            course_exam.run(args)
         else:
             actions = {"starter": _starter, "grade": _grade, "bundle": _bundle, "key": _key, "check": _check}
             actions[args.action](find_assignment(args.id), args)

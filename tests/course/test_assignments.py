@@ -31,7 +31,7 @@ def real_source(owner, file):
 def test_list_gives_the_ids_in_order(course, capsys):
     assert course("list") == 0
     numbers = [int(line.split("-")[0]) for line in capsys.readouterr().out.splitlines()]
-    assert numbers == list(range(1, 13))
+    assert numbers == list(range(1, len(ALL) + 1))
 
 
 def test_no_function_is_graded_twice():
@@ -165,5 +165,5 @@ def test_the_solved_starters_experiment_runs(assignment, trial):
 
 def test_the_schedule_gives_the_hours_that_students_are_told():
     page = (Path(__file__).parents[2] / "docs/teaching.md").read_text()
-    rows = dict(re.findall(r"^\| \[([\w-]+)\]\S+ \| (.*?) \|", page, re.MULTILINE))
-    assert rows == {assignment.id: assignment.hours for assignment in ALL}
+    rows = re.findall(r"^\| \[([\w-]+)\]\S+ \| (.*?) \|", page, re.MULTILINE)
+    assert rows == [(assignment.id, assignment.hours) for assignment in ALL]

@@ -1,0 +1,1 @@
+"""Exams that differ by student: the questions, the papers and their keys, and marking."""
