@@ -91,10 +91,20 @@ def test_the_answer_sheet_is_marked_and_doubt_leaves_no_total(papers, course):
     [
         *(
             (text, True)
-            for text in ("1234.5", "1230 MB", "1,234.5", "1 234", "1234,5", "**≈ 1.23e3**", "1234.")
+            for text in (
+                "1234.5",
+                "1230 MB",
+                "1,234.5",
+                "1 234",
+                "1234,5",
+                "1.234,5",
+                "1 234,5",
+                "**≈ 1.23e3**",
+                "1234.",
+            )
         ),
-        *((text, False) for text in ("", "1250", "1.234", "12,5")),
-        *((text, None) for text in ("1,234", "1.23 GB", "1234 or 99", "2 * 617", "nan", "1.234,5")),
+        *((text, False) for text in ("", "1250", "1.334", "12,5")),
+        *((text, None) for text in ("1,234", "1.23 GB", "1234 or 99", "2 * 617", "nan", "1.234")),
     ],
 )
 def test_an_answer_is_read_as_people_write_it(answer, verdict):

@@ -45,15 +45,19 @@ def is_right(question: Question, answer: str) -> bool | None:
         or (number[2] or question.unit).lower().replace("us", "µs").replace("μ", "µ") != question.unit.lower()
     ):
         return None
-    verdicts = {
-        abs(value - question.key) <= question.tolerance * question.key for value in _readings(number[1])
-    }
+    key, margin = question.key, question.tolerance * question.key
+    verdicts = {abs(value - key) <= margin for value in _readings(number[1])}
+    if verdicts == {False} and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", number[1]):  # A point between thousands?
+        verdicts.add(abs(1000 * float(number[1]) - key) <= margin)
     return verdicts.pop() if len(verdicts) == 1 else None
 
 
 def _readings(text: str) -> Iterator[float]:
-    if re.fullmatch(r"[1-9]\d{0,2}([, ]\d{3})+(\.\d+)?", text):
-        yield float(re.sub("[, ]", "", text))
+    text = re.sub(r"(?<=\d) (?=\d{3}\b)", "", text)
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
+        yield float(text.replace(",", ""))
+    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+,\d+", text):
+        yield float(text.replace(".", "").replace(",", "."))
     if re.fullmatch(r"\d*[.,]?\d+(e[+-]?\d+)?", text, re.IGNORECASE):
         yield float(text.replace(",", "."))
 
@@ -84,7 +88,7 @@ def mark(papers: Sequence[Paper], paths: Sequence[Path]) -> tuple[list[Marks], l
             one.points.append(None if verdict is None else int(verdict))
             if verdict is None:
                 one.notes.append(
-                    f"mark {number} by hand: {answer[:60]!r}" if answer else f"no line for answer {number}"
+                    f"mark {number} by hand: {answer[:60]!r}" if answer else f"answer {number} is missing"
                 )
     return list(marks.values()), strays
 
@@ -93,7 +97,7 @@ def write_marks(marks: Sequence[Marks], path: Path) -> None:
     count = len(marks[0].paper.questions)
     with path.open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
-        table.writerow(["id", "name", *range(1, count + 1), "total", "note"])
+        table.writerow(["id", "name", *(f"q{n}" for n in range(1, count + 1)), "total", "note"])
         for one in marks:
             who, note = map(cell, (one.paper.student.id, one.paper.student.name)), cell("; ".join(one.notes))
             table.writerow([*who, *(one.points or [None] * count), one.total, note])
@@ -133,4 +137,4 @@ def _sheet(path: Path) -> Iterator[tuple[str, str, Answers]]:
 
 
 def _numbered(header: Sequence[str], row: Mapping[str, str]) -> Answers:
-    return {name: row.get(name, "") for name in header if name.isdigit()}
+    return {name[1:]: row.get(name, "") for name in header if re.fullmatch(r"q\d+", name)}

@@ -53,7 +53,7 @@ def exam_files(papers: Sequence[Paper], seed: str) -> dict[str, bytes]:
     """Only papers/ is for students."""
     files, sheet = {}, io.StringIO()
     table = csv.writer(sheet)
-    table.writerow(["paper", "id", "name", *range(1, len(papers[0].questions) + 1)])
+    table.writerow(["paper", "id", "name", *(f"q{n}" for n, _ in enumerate(papers[0].questions, 1))])
     for paper in papers:
         name = re.sub(r"\W+", "_", paper.student.id)[:60] + f"-{paper.code}.md"
         who = re.sub(

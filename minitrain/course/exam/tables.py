@@ -30,9 +30,10 @@ def read_table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[tuple
         else:
             raise UsageError(f"no line names a column {wanted[0]!r}")
         header = _names(lines[start], separator)
-        rows = list(rows_of(["\n"] * (start + 1) + lines[start + 1 :], separator))
+        below = ["\n"] * (start + 1) + lines[start + 1 :]
+        rows = [row for row in rows_of(below, separator) if any(map(str.isalnum, "".join(row[1])))]
         if twice := [
-            name for name in header if header.count(name) > 1 and (name in wanted or name.isdigit())
+            name for name in header if header.count(name) > 1 and (name in wanted or name[1:].isdigit())
         ]:
             raise UsageError(f"two columns are called {twice[0]!r}")
         if long := [number for number, cells in rows if len(cells) > len(header)]:
