@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from minitrain.cli.quantities import byte_count, whole_numbers
+from minitrain.data.text.token_files import TOKEN_TYPES
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
 from minitrain.train.settings import CHOICES
@@ -34,6 +35,8 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--data", "a path, or a name from `minitrain data list`: mnist, cifar10, opticks, shakespeare, …")
     add("--test-data", "the test set, where --data does not hold it", metavar="PATH")
     add("--image-size", "resize images to N × N as they are read", type=int, metavar="N")
+    add("--pack", "put several rows of a .jsonl file into one window", **switch)
+    add("--token-type", "of a token file without a header (default: uint16)", choices=TOKEN_TYPES)
     add("--hidden", "the MLP's widths", type=whole_numbers, metavar="256,256")
     add("--arch", "the ResNet's depth: 20, 32, 44, 56, 110 or 1202", metavar="resnet20")
     add("--layers", "the GPT's blocks", type=int)
@@ -41,8 +44,10 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--width", "the GPT's features", type=int)
     add("--context", "the GPT's window, in tokens", type=int)
     add("--dropout", "the share of hidden activations to drop", type=float, metavar="RATE")
-    add("--train-samples --num_train_samples", "use only the first so many", type=int, metavar="COUNT")
-    add("--test-samples --num_test_samples", "use only the first so many", type=int, metavar="COUNT")
+    add(
+        "--train-samples --num_train_samples", "use only so many, from all classes", type=int, metavar="COUNT"
+    )
+    add("--test-samples --num_test_samples", "use only so many, from all classes", type=int, metavar="COUNT")
     add(
         "--init-from",
         "starting weights: a run folder, an export, a GPT-2 folder or hf:NAME",

@@ -2,6 +2,8 @@
 
 import re
 
+from minitrain.files import PARTIAL
+
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
@@ -28,4 +30,6 @@ def plain_split(name: str) -> str | None:
 
 def is_hidden(name: str) -> bool:
     """Whether an operating system or a tool, not the user, made this file or folder."""
+    if name.endswith(PARTIAL):
+        return True
     return (name != ".." and name.startswith((".", "~$"))) or name in ("__MACOSX", "__pycache__", "@eaDir")

@@ -24,6 +24,8 @@ class ImageRecipe:
     lr_batch_size: int | None = None
 
     def task(self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None) -> Task:
+        if settings.pack or settings.token_type:
+            raise UsageError(f"--pack and --token-type are for text, not for the {settings.recipe} recipe")
         self.model((32, 32, 3), 10, settings)  # A bad --arch should not have to wait for a download.
         loaded = load_data(settings, comm)
         settings = replace(settings, data=loaded.source, test_data=loaded.test_source)

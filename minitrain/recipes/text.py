@@ -9,7 +9,7 @@ from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_first_rank
 from minitrain.data.text.loading import Text, load_text
-from minitrain.data.text.windows import Tokenizer
+from minitrain.data.text.tokenizing import Tokenizer
 from minitrain.errors import UsageError, warn
 from minitrain.interop.huggingface.hub import HUB, revision_of
 from minitrain.recipes.blueprint import Blueprint
@@ -43,7 +43,7 @@ class GPTRecipe:
             start = on_first_rank(comm, partial(_starting_model, settings.init_from, config))
             planned = _planned(settings, start)
             planned.model(settings.dropout)  # A bad shape should not have to wait for a download.
-            text = _load(settings, planned.context, start, comm)
+            text = _load(settings, planned.context, start, (config or {}).get("data_fingerprint"), comm)
 
         own = {"characters": text.characters} if text.characters else None
         blueprint = planned if start else replace(planned, vocabulary=text.vocabulary, tokenizer=own)
@@ -96,7 +96,9 @@ def _planned(settings: Settings, start: Blueprint | None) -> Blueprint:
     return replace(start, context=context)
 
 
-def _load(settings: Settings, context: int, start: Blueprint | None, comm: Communicator) -> Text:
+def _load(
+    settings: Settings, context: int, start: Blueprint | None, fingerprint: str | None, comm: Communicator
+) -> Text:
     """Rank 0 goes first, so that a text or a tokenizer is downloaded once."""
 
     @cache
@@ -109,7 +111,15 @@ def _load(settings: Settings, context: int, start: Blueprint | None, comm: Commu
 
     def load(source: str | None, test: str | None) -> Text:
         known = (start.vocabulary, tokenizer) if start else (None, None)
-        return load_text("opticks" if source is None else source, test, context, *known)
+        return load_text(
+            "opticks" if source is None else source,
+            test,
+            context,
+            *known,
+            pack=settings.pack,
+            token_type=settings.token_type,
+            resumed_fingerprint=fingerprint,
+        )
 
     return load_everywhere(load, settings, comm)
 
@@ -123,6 +133,6 @@ def _values_a_window(blueprint: Blueprint) -> int:
 def _warn_without_test_set(text: Text) -> None:
     if not len(text.test):
         warn(
-            f"there is no test set: the last tenth of the data, {len(text.test.places)} tokens, is shorter than "
-            "a window. Give more data, a shorter --context, or --test-data"
+            "there is no test set: a tenth of the data is less than one window or row. "
+            "Give more data, a shorter --context, or --test-data"
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from minitrain import validation
 from minitrain.comm.communicator import COLLECTIVES, DEFAULT_TIMEOUT
+from minitrain.data.text.token_files import TOKEN_TYPES
 from minitrain.engine.options import BUCKET_SIZE, slices_for
 from minitrain.engine.precision import master_dtype, storage_dtype
 from minitrain.engine.scheduling import ScheduleSource, schedule_name
@@ -34,6 +35,7 @@ FREE_ON_RESUME = {
         "eval_batch_size",
         "init_from",
         "test_data",
+        "token_type",
         "tp_size",
         "pp_size",
         "pipeline",
@@ -126,6 +128,8 @@ class Settings:
     data: str | None = None
     test_data: str | None = None
     image_size: int | None = None
+    pack: bool = False
+    token_type: str | None = None
     hidden: tuple[int, ...] | None = None
     arch: str | None = None
     layers: int | None = None
@@ -144,6 +148,8 @@ class Settings:
                     self._set(
                         name, check(flag(name), 0 if value is None and name in _NONE_IS_ZERO else value)
                     )
+        if self.token_type is not None:
+            validation.one_of("--token-type", self.token_type, TOKEN_TYPES)
         for field in fields(self):
             if isinstance(field.default, bool):
                 self._set(field.name, bool(getattr(self, field.name)))
