@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from minitrain.cli import train
 from minitrain.data.text.loading import load_text
 from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import UsageError
@@ -160,3 +161,16 @@ def test_what_the_model_cannot_take_is_refused():
         load([{"text": "ab"}, {"text": "abc"}], 32, 2, lambda: Characters("ab"))
     with pytest.raises(UsageError, match=r"--pack is for the rows of a \.jsonl"):
         load_text("opticks", None, 8, pack=True)
+
+
+@pytest.mark.parametrize("recipe", ["gpt"])
+def test_the_flags_give_packed_rows_the_loss_of_padded_ones(recipe):
+    Path("rows.jsonl").write_text(lines({"prompt": f"{i}+{i}=", "completion": f"{2 * i}"} for i in range(60)))
+    flags = f"--recipe {recipe} --data rows.jsonl --layers 1 --width 16 --context 24 --precision fp64"
+    flags += " --batch-size 60 --train-steps 2 --lr 0.01"  # One batch is all of the rows, however they lie.
+    summaries = []
+    for out, pack in (("padded", "--no-pack"), ("packed", "--pack")):
+        assert train.main("ddp", [*flags.split(), pack, "--out", out]) == 0
+        summaries.append(json.loads(Path(out, "summary.json").read_text()))
+    assert summaries[1]["train_examples"] < summaries[0]["train_examples"] / 2
+    assert summaries[1]["test_loss"] == pytest.approx(summaries[0]["test_loss"], abs=1e-10)

@@ -1,7 +1,13 @@
 """Text and tokens, as users have them on disk."""
 
 import hashlib
+import io
+import os
+import pickle
+import re
+import struct
 import threading
+import zlib
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -10,10 +16,12 @@ import numpy as np
 import psutil
 import pytest
 
-from minitrain.data.text import shakespeare
+from minitrain.cli.main import main
+from minitrain.cli.train import main as train_main
+from minitrain.data.text import files, shakespeare
 from minitrain.data.text.loading import load_text
 from minitrain.data.text.tokenizing import Characters
-from minitrain.errors import UsageError
+from minitrain.errors import RunError, UsageError
 
 TEXT = "Phænomena of Light,\nand 𝄞 of Colours.\n" * 3
 TOKENS = np.arange(109) * 600
@@ -214,3 +222,151 @@ def test_a_wrong_shakespeare_is_neither_kept_nor_replaced(mirror):
     with pytest.raises(UsageError, match="its checksum differs"):
         load("shakespeare")
     assert Path("home/tinyshakespeare.txt").read_text() == "my own edition"
+
+
+def write(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+
+
+A, B, C = "a" * 9, "b" * 9, "c" * 9
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "train", "test"),
+    [
+        ({"train.txt": A, "test.txt": B, "all.txt": A + B}, "", "a", "b"),
+        ({"train.txt": A, "test.txt": B}, "train.txt", "a", "b"),
+        ({"wiki.train.raw": A, "wiki.valid.raw": C, "wiki.test.raw": B}, "", "a", "b"),
+        ({"en/Train/1.txt": A, "en/Train/2.txt": C, "en/val/1.txt": B}, "", "ac", "b"),
+        ({"train/1.txt": A, "validation/1.txt": B}, "train", "a", "b"),
+        ({"train-01.txt": A, "train-02.txt": C, "test-01.txt": B}, "", "ac", "b"),
+        ({"one.txt": A, "two.txt": C, "test.txt": B}, "", "ac", "b"),
+        ({"night_train.txt": A, "the_test.txt": B, "z.json": C * 9}, "", "abc", "c"),
+        ({"a.txt": A * 9, "runs/1/config.json": B, "runs/1/metrics.jsonl": C}, "", "a", "a"),
+    ],
+)
+def test_split_names_mean_what_they_mean_for_images(files, source, train, test):
+    write({f"set/{name}": content for name, content in files.items()})
+    text = load(f"set/{source}")
+    assert (set(read_back(text, text.train)), set(read_back(text, text.test))) == (set(train), set(test))
+    assert ("not used" in text.description) == ("all.txt" in files or "wiki.valid.raw" in files)
+
+
+def test_a_token_file_named_validation_is_the_test_set():
+    TOKENS[:100].astype("<u2").tofile("train.bin")
+    TOKENS[100:].astype("<u2").tofile("validation.bin")
+    assert load(".").test[0][0].tolist() == TOKENS[100:104].tolist()
+
+
+def test_a_run_that_trained_on_every_file_of_its_folder_keeps_its_data():
+    write({"set/train.txt": A * 3, "set/test.txt": B * 3, "joined.txt": B * 3 + A * 3})
+    older, newer = load("joined.txt").fingerprint, load("set").fingerprint
+    assert older != newer
+    assert [load("set", resumed_fingerprint=saved).fingerprint for saved in (older, newer)] == [older, newer]
+
+
+RANDOM = np.random.default_rng(0).integers(0, 50_000, 600)
+
+
+def with_llm_c_header(magic, dtype):
+    return np.pad([magic, 1, len(RANDOM)], (0, 253)).astype("<i4").tobytes() + RANDOM.astype(dtype).tobytes()
+
+
+def as_npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_npy(RANDOM),
+        with_llm_c_header(20240520, "<u2"),
+        with_llm_c_header(20240801, "<u4"),
+        b"LITPKDS" + struct.pack("<QBQ", 1, 4, len(RANDOM)) + RANDOM.astype("<i4").tobytes(),
+    ],
+    ids=["npy", "llm.c-16", "llm.c-32", "lit-gpt"],
+)
+def test_a_header_says_the_type_whatever_the_name(content):
+    Path("tokens.bin").write_bytes(content)
+    assert load("tokens.bin").train.tokens[:].tolist() == RANDOM.tolist()
+    with pytest.raises(UsageError, match="leave out --token-type uint8"):
+        load("tokens.bin", token_type="uint8")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [(RANDOM, "uint32"), (RANDOM * 5, "int32"), (RANDOM % 65, "int64"), (RANDOM % 65, "uint8")],
+)
+def test_bare_tokens_of_another_type_need_the_flag(tokens, dtype):
+    tokens.astype(dtype).tofile("tokens.bin")
+    with pytest.raises(UsageError, match=r"does not look like uint16.*--token-type"):
+        load("tokens.bin")
+    assert load("tokens.bin", token_type=dtype).train.tokens[:].tolist() == tokens.tolist()
+
+
+@pytest.mark.parametrize("vocabulary", [2, 65, 256, 300, 50_000])
+def test_bare_uint16_needs_no_flag(vocabulary):
+    (RANDOM % vocabulary).astype("<u2").tofile("tokens.bin")
+    assert load("tokens.bin").train.tokens[:].tolist() == (RANDOM % vocabulary).tolist()
+
+
+@pytest.mark.parametrize("change", ["rewritten", "shortened", "removed"])
+def test_a_token_file_that_changes_ends_the_run(change):
+    np.save("tokens.npy", TOKENS)
+    os.utime("tokens.npy", (0, 0))  # File clocks are coarse.
+    text = load("tokens.npy")
+    np.save("tokens.npy", TOKENS[::-1] if change == "rewritten" else TOKENS[:3])
+    if change == "removed":
+        os.remove("tokens.npy")
+    with pytest.raises(RunError, match=r"tokens\.npy was changed or removed during the run"):
+        text.train[20]
+
+
+def test_nanogpt_s_characters_are_only_for_a_model_of_the_same():
+    (np.arange(99) % 3).astype("<u2").tofile("train.bin")
+    meta = {"vocab_size": 3, "itos": dict(enumerate("abc")), "stoi": {"a": 0, "b": 1, "c": 2}}
+    Path("meta.pkl").write_bytes(pickle.dumps(meta))
+    assert (
+        load(".").vocabulary == load(".", vocabulary=3, tokenizer=lambda: Characters("abc")).vocabulary == 3
+    )
+    for characters in ("abd", "abcd"):
+        with pytest.raises(UsageError, match=r"numbers the 3 characters in the meta\.pkl"):
+            load(".", vocabulary=len(characters), tokenizer=partial(Characters, characters))
+
+
+class Words:
+    """Like SentencePiece, it puts a space before a text. A token may span a space or a punctuation mark."""
+
+    longest = 0
+
+    def encode(self, text):
+        self.longest = max(self.longest, len(text))
+        words = re.findall(r"<\|end\|>| of the| ?\w{1,4}|\s+|.", " " + text)
+        return np.array([zlib.crc32(word.encode()) % 9999 for word in words])
+
+
+def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
+    monkeypatch.setattr(files, "PIECE", 600)
+    text = files.OPTICKS.read_text(encoding="utf-8")[:60_000].replace(",", "<|end|>")
+    Path("text.txt").write_text(text, encoding="utf-8")
+    tokenizer = Words()
+    tokens = load("text.txt", vocabulary=9999, tokenizer=lambda: tokenizer).train.tokens
+    assert tokenizer.longest < 3_000
+    assert tokens.tolist() == tokenizer.encode(text).tolist()
+
+
+def test_the_command_writes_a_token_file(capsys):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    flags = "--recipe gpt --data text.txt --layers 1 --width 8 --context 4 --steps 0 --out run"
+    assert train_main("ddp", flags.split()) == 0
+    command = ["data", "tokenize", "text.txt", "--tokenizer", "run", "--out", "tokens.npy"]
+    assert main(command) == 0
+    assert Characters(load("text.txt").characters).decode(np.load("tokens.npy")) == TEXT
+    assert main(command) == 2
+    Path("text.txt").write_text("of\nZ")
+    assert main([*command, "--overwrite"]) == 2
+    assert "text.txt, line 2: 'Z'" in capsys.readouterr().err
+    assert len(np.load("tokens.npy")) == len(TEXT)
