@@ -18,8 +18,7 @@ def has_batch_statistics(model: nn.Layer) -> bool:
 def default_micro_batch(settings: Settings, examples: int, ranks: int) -> int:
     """A replica's whole share, even in a pipeline, or the next larger size that leaves no example alone."""
     share = -(-settings.batch_size // settings.replicas_on(ranks))
-    batches = [batch for batch in _batch_sizes(settings, examples) if batch > 1]
-    return next(size for size in itertools.count(share) if not any(_leaves_one(b, size) for b in batches))
+    return next(size for size in itertools.count(share) if not leaves_one_alone(settings, examples, size))
 
 
 def require_several_values(model: nn.Layer, settings: Settings, train: Examples) -> None:
@@ -34,6 +33,11 @@ def require_several_values(model: nn.Layer, settings: Settings, train: Examples)
                 f"BatchNorm {name} needs more than one value per channel, but a batch of {batch} in "
                 f"micro-batches of {size} leaves one example alone. Give {advice}"
             )
+
+
+def leaves_one_alone(settings: Settings, examples: int, micro_batch: int) -> bool:
+    """Whether that size cuts one example off a batch of several."""
+    return any(batch > 1 and _leaves_one(batch, micro_batch) for batch in _batch_sizes(settings, examples))
 
 
 def _batch_sizes(settings: Settings, examples: int) -> list[int]:

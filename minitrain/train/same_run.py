@@ -8,6 +8,7 @@ import numpy as np
 
 from minitrain.errors import UsageError
 from minitrain.runs.resume import require_same_training
+from minitrain.train.batch_statistics import has_batch_statistics, leaves_one_alone
 from minitrain.train.callbacks import Training
 from minitrain.train.examples import Examples
 from minitrain.train.settings import Settings, training_part_of
@@ -50,8 +51,11 @@ def _sample(split: str, examples: Examples, settings: Settings) -> dict[str, str
 
 
 def require_same_settings(trainer: Training, saved: dict[str, Any], source: Path) -> None:
-    """Earlier versions stored settings that had no effect, and those may differ."""
+    """Earlier versions stored settings that had no effect, and sizes that BatchNorm refuses. Those may differ."""
     kept = {name: value for name, value in training_part_of(saved).items() if name not in trainer.unused}
+    size, examples = kept.get("micro_batch_size"), trainer.train_examples.count
+    if size and has_batch_statistics(trainer.model) and leaves_one_alone(trainer.settings, examples, size):
+        del kept["micro_batch_size"]
     require_same_training(kept, trainer.settings.training_part(), source)
 
 

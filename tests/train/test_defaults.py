@@ -139,6 +139,13 @@ def test_a_stored_run_with_ignored_settings_resumes_without_them():
     assert Trainer(nn.Linear(5, 3), DATA, (), Settings(epochs=2)).fit("run", resume=True)["steps"] == 2
 
 
+def test_a_stored_run_that_left_one_example_alone_resumes_with_another_size():
+    Trainer(normalised(), DATA, (), Settings(batch_size=8, steps=2)).fit("run")
+    as_stored_earlier("run", micro_batch_size=7)
+    settings = Settings(batch_size=8, micro_batch_size=4)
+    assert Trainer(normalised(), DATA, (), settings).fit("run", resume=True)["steps"] == 4
+
+
 def test_a_missed_target_fails_a_program_too_after_the_run_is_saved():
     with pytest.raises(RunError, match="below the target"):
         Trainer(nn.Linear(5, 3), DATA, DATA, Settings(target_accuracy=1.0)).fit("run")
