@@ -5,7 +5,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.engine.grouping import ChainLink
 from minitrain.engine.guards import ownership
-from minitrain.engine.guards.layers import checked
+from minitrain.engine.guards.layers import guarded
 from minitrain.engine.precision import as_input
 from minitrain.nn.arrays import Array
 
@@ -69,7 +69,7 @@ def _positions(links: list[ChainLink], x: Array) -> list[int]:
         for parameter in link.parameters:
             parameter.data = np.zeros(parameter.shape, np.float32)
         with np.errstate(all="ignore"):
-            x, _ = checked(link.layer).forward(x, nn.Context(training=False))
+            x, _ = guarded(link.layer).forward(x, nn.Context(training=False))
         ownership.release(link.layer)
         found.append(x.size // x.shape[-1] if isinstance(x, np.ndarray) else 1)
     return found

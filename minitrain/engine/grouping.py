@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from minitrain import nn
-from minitrain.engine.guards.layers import checked
+from minitrain.engine.guards.layers import guarded
 from minitrain.errors import UsageError
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import DType
@@ -142,7 +142,7 @@ def _runnable(group: list[ChainLink], dtype: DType, recompute: bool, is_first: b
         layers[first] = copy.copy(layers[first])
         layers[first].needs_input_gradient = False
     layers = [
-        checked(with_storage(layer, dtype), link.needs_dx) for layer, link in zip(layers, group, strict=True)
+        guarded(with_storage(layer, dtype), link.needs_dx) for layer, link in zip(layers, group, strict=True)
     ]
     if recompute:
         layers = [nn.Recompute(nn.Sequential(*run)) for run in recomputed_runs(layers)]

@@ -1,17 +1,21 @@
 """Layers made of other layers."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.draws import one_pass, replay
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Context, Layer, is_plain
 
 T = TypeVar("T")
 
 
 class Sequential(Layer):
-    """Layers applied in turn. Positional ones are named 0, 1, 2, …; keyword ones by their keyword."""
+    """Layers applied in turn. Positional ones are named 0, 1, 2, …; keyword ones by their keyword.
+
+    `model.head` is the layer of that name, and `model.head = other` replaces it.
+    """
 
     def __init__(self, *layers: Layer, **named_layers: Layer) -> None:
         self.layers = {str(index): layer for index, layer in enumerate(layers)} | named_layers
@@ -19,13 +23,13 @@ class Sequential(Layer):
             if not isinstance(layer, Layer):
                 raise TypeError(f"layer {name} must be an instance of nn.Layer, not {layer!r}")
 
-    @one_pass
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y = fₙ(… f₂(f₁(x))). The cache is the list of the layers' caches."""
         caches = []
-        for layer in self.layers.values():
-            x, cache = layer.forward(x, context)
-            caches.append(cache)
+        with context.one_pass() as context:
+            for layer in self.layers.values():
+                x, cache = layer.forward(x, context)
+                caches.append(cache)
         return x, caches
 
     def backward(self, dy: Array, cache: Cache) -> Array:
@@ -36,7 +40,32 @@ class Sequential(Layer):
 
     def _members(self) -> Iterator[tuple[str, object]]:
         yield from self.layers.items()
-        yield from super()._members()
+        yield from ((key, member) for key, member in super()._members() if key != "layers")
+
+    def __getattr__(self, name: str) -> Any:
+        layers = vars(self).get("layers", {})
+        if name not in layers:
+            raise AttributeError(f"{type(self).__name__} has no {name}; its layers are {', '.join(layers)}")
+        return layers[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        layers = vars(self).get("layers", {})
+        if name in layers and not hasattr(Layer, name):
+            if isinstance(value, Layer):
+                vars(self).pop(name, None)
+                name, value = "layers", layers | {name: value}
+            elif type(self) is Sequential:  # A subclass may have a setting of the same name.
+                raise TypeError(f"layer {name} must be an instance of nn.Layer, not {value!r}")
+        elif isinstance(value, Layer) and self._would_never_run(value):
+            raise AttributeError(
+                f"there is no layer {name} to replace, only {', '.join(layers)}, so it would never run. "
+                f"To add it at the end, set model.layers[{name!r}]"
+            )
+        super().__setattr__(name, value)
+
+    def _would_never_run(self, layer: Layer) -> bool:
+        is_built = "layers" in vars(self)
+        return is_built and is_plain(self, Sequential) and layer not in self.named_layers().values()
 
 
 class Wrapper(Layer):
@@ -55,16 +84,39 @@ class Recompute(Wrapper):
     Forward changes no state and its randomness is keyed by the context, so the second run has the same bits.
     """
 
-    @one_pass
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         before = context.snapshot()
-        y, _ = self.inner.forward(x, context)
+        with context.one_pass() as context:
+            y, _ = self.inner.forward(x, context)
         return y, (x, before)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         x, before = cache
         _, inner_cache = replay(self.inner, x, before)
         return self.inner.backward(dy, inner_cache)
+
+
+def replay(layer: Layer, x: Array, context: Context) -> tuple[Array, Cache]:
+    """A forward pass from the counts in `context.draws`, which stay as they are."""
+    draws = dict(context.draws or {})
+    result = layer.forward(x, replace(context, draws=draws))
+    draws.clear()
+    return result
+
+
+def rebuilt(container: Layer, change: Callable[[Layer, bool], Layer]) -> Layer:
+    """A copy that holds `change(layer, gives_dx)` for each of its layers.
+
+    `gives_dx` says whether that layer's dx is the container's own, or goes on to another step inside it.
+    """
+    container = copy.copy(container)
+    for key, value in vars(container).items():
+        if isinstance(value, Layer):
+            vars(container)[key] = change(value, isinstance(container, Wrapper))
+    if isinstance(container, Sequential):
+        inner = enumerate(container.layers.items())
+        container.layers = {name: change(layer, place == 0) for place, (name, layer) in inner}
+    return container
 
 
 def recomputed_runs(layers: Sequence[T]) -> list[Sequence[T]]:

@@ -1,6 +1,7 @@
 """What every layer is: a forward pass, a backward pass, and parameters found by name."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -50,6 +51,16 @@ class Context:
             raise ValueError("a key-value cache is for sampling, so it needs training=False")
         if self.positions is None:
             object.__setattr__(self, "positions", _positions(self.documents, self.places))
+
+    @contextmanager
+    def one_pass(self) -> Iterator["Context"]:
+        """A context that counts `draws`: this one if an Engine or an outer container has begun the pass."""
+        if self.draws is not None:
+            yield self
+            return
+        draws: dict[str, int] = {}
+        yield replace(self, draws=draws)
+        draws.clear()  # So a layer that keeps its context, to run again in backward, draws as it did at first.
 
     def use(self, name: str) -> tuple[str, int]:
         """The name, and how often it was used earlier in this pass: a layer that runs twice gets two keys."""
@@ -182,7 +193,7 @@ class Layer:
         yield from vars(self).items()
 
     def _find(self, kind: type[Member]) -> dict[str, Member]:
-        return {name: member for name, member in _walk(self, "", set()) if isinstance(member, kind)}
+        return {name: member for name, member in walk(self) if isinstance(member, kind)}
 
 
 def held(
@@ -197,26 +208,35 @@ def held(
                 yield f"{key}.{path}", inner
 
 
-def _walk(value: object, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
-    """`value` and every layer, parameter and buffer under it, once each."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    yield path, value
-    if isinstance(value, Layer):
-        for key, member in held(value._members()):
-            yield from _walk(member, f"{path}.{key}".strip("."), seen)
+def members(layer: Layer) -> Iterator[tuple[str, Layer | Parameter | RunningAverage]]:
+    """What the layer itself holds, by the keys that name them."""
+    return held(layer._members())
+
+
+def walk(
+    layer: Layer, *, every_name: bool = False
+) -> Iterator[tuple[str, Layer | Parameter | RunningAverage]]:
+    """The layer and all that is under it, by path. What is tied comes under its first name, or under every name."""
+    seen: set[int] = set()
+
+    def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        seen.add(id(value))
+        yield path, value
+        for key, member in members(value) if isinstance(value, Layer) else ():
+            if id(member) not in seen:
+                yield from visit(f"{path}.{key}".strip("."), member)
+        if every_name:  # Only the layers above stay seen, in case one holds its parent.
+            seen.remove(id(value))
+
+    return visit("", layer)
 
 
 def _outline(layer: Layer, path: str, seen: dict[int, str]) -> list[str]:
     """The lines of a repr. What is tied is described once, and after that by its first name."""
     seen[id(layer)] = path or "the model"
     settings = {key: repr(value) for key, value in public_settings(layer).items() if key not in vars(Layer)}
-    lines, listed = [], set()
-    for key, member in held(layer._members()):
-        if key.startswith("layers.") and id(member) in listed:  # A Sequential holds each under two paths.
-            continue
-        listed.add(id(member))
+    lines = []
+    for key, member in members(layer):
         name, first_name = f"{path}.{key}".strip("."), seen.get(id(member))
         if isinstance(member, Layer):
             first, *others = [f"same as {first_name}"] if first_name else _outline(member, name, seen)

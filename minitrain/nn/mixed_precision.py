@@ -10,12 +10,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from minitrain.nn.activations import GELU, ReLU
+from minitrain.nn.activations import GELU
 from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.chain import Chain
 from minitrain.nn.checks.tokens import require_unrounded
-from minitrain.nn.containers import Recompute, Sequential, Wrapper
-from minitrain.nn.draws import one_pass
+from minitrain.nn.containers import Recompute, Sequential, Wrapper, rebuilt
 from minitrain.nn.embedding import Embedding
 from minitrain.nn.hyperparameters import is_built_in
 from minitrain.nn.kernels.half import is_half, narrow, rounded, widen
@@ -50,14 +49,15 @@ class Widened(Wrapper):
     @contextmanager
     def _wide(self, attribute: str) -> Iterator[None]:
         """Lend the parameters a float32 copy of `data` or `grad`; what was added to a gradient is kept."""
-        stored = [getattr(parameter, attribute) for parameter in self.parameters]
+        parameters = [p for p in self.parameters if attribute == "data" or not p.frozen]
+        stored = [getattr(parameter, attribute) for parameter in parameters]
         lent = [widen(values) for values in stored]
-        for parameter, wide in zip(self.parameters, lent, strict=True):
+        for parameter, wide in zip(parameters, lent, strict=True):
             setattr(parameter, attribute, wide)
         try:
             yield
         finally:
-            for parameter, values, wide in zip(self.parameters, stored, lent, strict=True):
+            for parameter, values, wide in zip(parameters, stored, lent, strict=True):
                 if attribute == "grad":
                     if parameter.grad is not wide:
                         continue  # The layer replaced it. That is a fault, and must show as it does in float32.
@@ -66,41 +66,16 @@ class Widened(Wrapper):
 
 
 class _Residual(Residual):
-    """The same sums, rounded the same way, through the quick conversions."""
+    """NumPy's own sum of 16-bit floats gives the same bits, but is slow."""
 
-    def __init__(
-        self, branch: Layer, shortcut: Layer, dtype: DType, round_dx: Rounding, shares_dy: bool
-    ) -> None:
-        super().__init__(branch, shortcut)
+    def __init__(self, paths: Layer, dtype: DType, round_dx: Rounding) -> None:
+        vars(self).update(vars(paths))
         self.dtype = dtype
         self.round_dx = round_dx
-        self.shares_dy = shares_dy
 
-    @one_pass
-    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
-        through, branch_cache = self.branch.forward(x, context)
-        around, shortcut_cache = self.shortcut.forward(x, context)
-        return _stored(widen(through) + widen(around), self.dtype), (branch_cache, shortcut_cache)
-
-    def backward(self, dy: Array, cache: Cache) -> Array:
-        dy = _map_arrays(dy, widen) if self.shares_dy else dy
-        through, around = self.branch.backward(dy, cache[0]), self.shortcut.backward(dy, cache[1])
-        dx: Array = None if through is None or around is None else widen(through) + widen(around)
-        return _stored(dx, self.dtype, self.round_dx)
-
-
-class _ReLU(Widened):
-    """ReLU only keeps or drops values, so it can work on their bits and skip all five conversions."""
-
-    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
-        x = narrow(x, self.dtype)
-        bits, minus_infinity = x.view(np.int16), np.array(-np.inf, self.dtype).view(np.int16)
-        y = (bits * (bits > minus_infinity)).view(self.dtype)  # As integers, only negative numbers are lower.
-        return y, y
-
-    def backward(self, dy: Array, cache: Cache) -> Array:
-        dx: Array = (dy.view(f"i{dy.itemsize}") * (cache.view(np.int16) > 0)).view(dy.dtype)
-        return narrow(dx, self.dtype) if self.round_dx is narrow else dx
+    def add(self, a: Array, b: Array) -> Array:
+        rounding = narrow if is_half(a.dtype) or is_half(b.dtype) else self.round_dx  # Only a dx is unpacked.
+        return _stored(widen(a) + widen(b), self.dtype, rounding)
 
 
 class _GELU(Widened):
@@ -157,25 +132,18 @@ def with_storage(layer: Layer, dtype: DType) -> Layer:
 
 def _converted(layer: Layer, dtype: DType, round_dx: Rounding, within: Rounding) -> Layer:
     """`round_dx` is for the layer's own dx, and `within` for the gradients between its parts."""
-    layer = copy.copy(layer)
-    if type(layer) is Sequential and (layer.layers or round_dx is within):
-        layer.layers = {
-            name: _converted(inner, dtype, within if place else round_dx, within)
-            for place, (name, inner) in enumerate(layer.layers.items())
-        }
-    elif type(layer) is Residual:
-        branch, shortcut = (
-            _converted(path, dtype, within, within) for path in (layer.branch, layer.shortcut)
-        )
-        return _Residual(branch, shortcut, dtype, round_dx, shares_dy=within is rounded)
-    elif isinstance(layer, Chain) and is_plain(layer, Chain):
+
+    def convert(inner: Layer, gives_dx: bool) -> Layer:
+        return _converted(inner, dtype, round_dx if gives_dx else within, within)
+
+    if type(layer) is Recompute or (type(layer) is Sequential and (layer.layers or round_dx is within)):
+        return rebuilt(layer, convert)
+    if type(layer) is Residual:
+        return _Residual(rebuilt(layer, convert), dtype, round_dx)
+    if isinstance(layer, Chain) and is_plain(layer, Chain):
         return _Chain(layer, dtype)
-    elif type(layer) is Recompute:
-        layer.inner = _converted(layer.inner, dtype, round_dx, within)
-    else:
-        kind = Embedding if isinstance(layer, Embedding) and is_built_in(layer) else type(layer)
-        return _WRAPPERS.get(kind, Widened)(layer, dtype, round_dx)
-    return layer
+    kind = Embedding if isinstance(layer, Embedding) and is_built_in(layer) else type(layer)
+    return _WRAPPERS.get(kind, Widened)(copy.copy(layer), dtype, round_dx)
 
 
-_WRAPPERS: dict[type[Layer], type[Widened]] = {ReLU: _ReLU, GELU: _GELU, Embedding: _Embedding}
+_WRAPPERS: dict[type[Layer], type[Widened]] = {GELU: _GELU, Embedding: _Embedding}

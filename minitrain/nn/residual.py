@@ -4,7 +4,6 @@ import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Sequential
-from minitrain.nn.draws import one_pass
 from minitrain.nn.layer import Context, Layer
 
 
@@ -15,19 +14,25 @@ class Residual(Layer):
         self.branch = branch
         self.shortcut = Sequential() if shortcut is None else shortcut
 
-    @one_pass
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y = branch(x) + shortcut(x)."""
-        through, branch_cache = self.branch.forward(x, context)
-        around, shortcut_cache = self.shortcut.forward(x, context)
-        return through + around, (branch_cache, shortcut_cache)
+        with context.one_pass() as context:
+            through, branch_cache = self.branch.forward(x, context)
+            around, shortcut_cache = self.shortcut.forward(x, context)
+        return self.add(through, around), (branch_cache, shortcut_cache)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         """A sum hands dy to both paths, and x, being used twice, gets the sum of what comes back."""
         branch_cache, shortcut_cache = cache
         through, around = self.branch.backward(dy, branch_cache), self.shortcut.backward(dy, shortcut_cache)
-        dx: Array = None if through is None or around is None else through + around  # Integers have no dx.
+        dx: Array = (
+            None if through is None or around is None else self.add(through, around)
+        )  # Tokens have no dx.
         return dx
+
+    def add(self, a: Array, b: Array) -> Array:
+        total: Array = a + b
+        return total
 
 
 class Shortcut(Layer):

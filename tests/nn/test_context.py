@@ -48,3 +48,33 @@ def test_targets_of_minus_100_are_left_out():
     nn.check_loss(nn.token_cross_entropy, logits, targets)
     with pytest.raises(UsageError, match="token -1 is outside"):
         nn.token_cross_entropy(logits, np.full((2, 3), -1))
+
+
+class Penalised(nn.Layer):
+    """Adds the mean of x² to the loss."""
+
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    def forward(self, x, context):
+        return x, (x, context.add_loss("penalty", (x**2).mean()))
+
+    def backward(self, dy, cache):
+        x, term = cache
+        return (
+            dy + {None: term.gradient, "ignores the gradient": 1, "forgets": 0}[self.fault] * 2 * x / x.size
+        )
+
+
+def test_each_use_adds_one_term_however_often_it_is_recomputed():
+    layer, context, x = Penalised(), nn.Context(), normal(2, 3)
+    model = nn.Sequential(nn.Recompute(layer), nn.ReLU(), nn.Recompute(nn.Recompute(layer)))
+    model.backward(*model.forward(x, context))
+    assert [term.value for term in context.loss_terms.values()] == [(x**2).mean(), (x.clip(0) ** 2).mean()]
+    nn.check_gradients(model, x)
+
+
+@pytest.mark.parametrize("fault", ["ignores the gradient", "forgets"])
+def test_check_gradients_knows_a_term_of_the_loss(fault):
+    with pytest.raises(AssertionError, match=r"layer 1: Penalised\.backward has the wrong gradient"):
+        nn.check_gradients(nn.Sequential(nn.Linear(3, 3), Penalised(fault)), normal(2, 3))

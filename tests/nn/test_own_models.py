@@ -244,3 +244,17 @@ def test_parameters_that_would_never_train_are_refused(hide):
         model.initialize()
     inner.freeze()
     model.initialize()
+
+
+def test_a_sequentials_layers_are_read_and_replaced_by_name():
+    model = nn.Sequential(body=nn.Sequential(fc=nn.Linear(2, 3), act=nn.ReLU()), head=nn.Linear(3, 4))
+    model.body.act, model.head = nn.GELU(), nn.Linear(3, 5)
+    same = nn.Sequential(body=nn.Sequential(fc=nn.Linear(2, 3), act=nn.GELU()), head=nn.Linear(3, 5))
+    x = np.ones((1, 2), np.float32)
+    assert np.array_equal(passes(model, x)[0], passes(same, x)[0]) and repr(model) == repr(same)
+    with pytest.raises(AttributeError, match="no layer haed to replace, only body, head"):
+        model.haed = nn.ReLU()
+    with pytest.raises(AttributeError, match="its layers are body, head"):
+        model.haed.freeze()
+    with pytest.raises(TypeError, match=r"must be an instance of nn\.Layer"):
+        model.head = None

@@ -69,9 +69,9 @@ def train(model, x=X, **options):
 @pytest.mark.parametrize(
     ("slip", "message"),
     [
-        ("no return", "the backward of layer Gain slip returned nothing"),
-        ("no cache", r"the forward of layer Gain slip must return \(y, cache\)"),
-        ("rebinds", "replaced slip.gain.grad"),
+        ("no return", "layer slip: Gain.backward returned nothing"),
+        ("no cache", r"layer slip: Gain\.forward .* must return the pair \(y, cache\)"),
+        ("rebinds", "replaced the grad of slip.gain"),
     ],
 )
 def test_a_broken_rule_names_the_layer(slip, message, precision):
@@ -138,7 +138,7 @@ def test_what_a_layer_keeps_on_itself_must_last_until_its_backward():
 
     once = Stateful()
     assert train(around(once), recompute=True).position.updates == 1
-    with pytest.raises(UsageError, match=r"Stateful slip\.0 keeps self\.y from forward"):
+    with pytest.raises(UsageError, match=r"slip\.0: Stateful\.forward sets self\.y"):
         train(around(nn.Sequential(once, nn.Linear(4, 4), once)))
 
 

@@ -4,7 +4,7 @@ A parameter knows its own axes. The rest depends on where it stands: images are 
 there, so whatever reads a flattened one has its entries in another order.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,9 +13,9 @@ import numpy as np
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.chain import Chain
-from minitrain.nn.containers import Sequential, Wrapper
+from minitrain.nn.containers import Sequential
 from minitrain.nn.convolution import Conv2d
-from minitrain.nn.layer import Layer, held
+from minitrain.nn.layer import Layer, members, walk
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.normalization import BatchNorm, LayerNorm
 from minitrain.nn.parameter import Parameter, RunningAverage
@@ -86,7 +86,7 @@ def layouts_of(model: Layer, input_shape: Sequence[int] | None = None) -> Layout
     tensors: dict[str, Parameter | RunningAverage] = {**model.named_parameters(), **model.named_buffers()}
     names = {id(tensor): name for name, tensor in tensors.items()}
     aliases: dict[str, list[str]] = {name: [] for name in tensors}
-    for path, tensor in _every_path(model, "", ()):
+    for path, tensor in walk(model, every_name=True):
         if id(tensor) in names and path != names[id(tensor)]:
             aliases[names[id(tensor)]].append(path)
 
@@ -184,7 +184,7 @@ def _follow(layer: Layer, features: _Features, uses: list[_Use]) -> _Features:
 
 
 def _follow_inner_layers(layer: Layer, features: _Features, uses: list[_Use]) -> _Features:
-    inner = [member for _, member in _members(layer) if isinstance(member, Layer)]
+    inner = [member for _, member in members(layer) if isinstance(member, Layer)]
     if isinstance(layer, Sequential | Chain):
         inner = layer.links() if isinstance(layer, Chain) else list(layer.layers.values())
     is_known = type(layer).forward.__module__.startswith("minitrain.")
@@ -205,19 +205,3 @@ def _require_known(features: _Features) -> None:
             "the model may flatten its input, and PyTorch orders an image's pixels differently: give input_shape, "
             "the shape of one example here, such as (32, 32, 3)"
         )
-
-
-def _members(layer: Layer) -> Iterator[tuple[str, object]]:
-    """The layers and tensors that it holds, by the paths that name them."""
-    members = {"": layer.inner} if isinstance(layer, Wrapper) else vars(layer)
-    if isinstance(layer, Sequential):
-        members = {key: member for key, member in members.items() if key != "layers"} | layer.layers
-    return held(members.items())
-
-
-def _every_path(value: object, path: str, above: tuple[object, ...]) -> Iterator[tuple[str, object]]:
-    """Unlike `named_parameters`, this comes to a tied tensor once for each of its names."""
-    yield path, value
-    for key, member in _members(value) if isinstance(value, Layer) else ():
-        if not any(member is outer for outer in above):
-            yield from _every_path(member, f"{path}.{key}".strip("."), (*above, value))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array
 from minitrain.nn.checks.finite_differences import Slopes
 from minitrain.nn.checks.layer_rules import Call, Watch, is_differentiable, same, title
-from minitrain.nn.draws import replay
+from minitrain.nn.containers import replay
 from minitrain.nn.layer import Context, Layer
 from minitrain.nn.losses import Loss
 from minitrain.randomness import generator
@@ -32,13 +33,14 @@ def check_gradients(
 ) -> dict[str, float]:
     """Return the relative error for "input" and each parameter; raise AssertionError above `tolerance`.
 
-    With L = Σ y·r for a random r, backward(r) must match (L(v + ε) − L(v − ε)) / 2ε for `samples` entries v
+    With L = Σ y·r for a random r, plus a random multiple of each term from `add_loss`,
+    backward(r) must match (L(v + ε) − L(v − ε)) / 2ε for `samples` entries v
     of each tensor. The check runs on fresh float64 parameters, jittered since zeros and ones hide mistakes.
     A broken rule fails too, and in a model of several layers the message names the first faulty one.
     """
     if not isinstance(layer, Layer):
         raise TypeError(f"check_gradients takes an nn.Layer, not {layer!r}; for a loss, use nn.check_loss")
-    context = context or Context()
+    context = replace(context or Context(), loss_terms={})
     rng = generator("gradient check", seed)
     with _borrowed(layer):
         layer.initialize(seed, np.float64)
@@ -121,10 +123,18 @@ def _compare(
     start = {parameter.name: np.asarray(rng.standard_normal(parameter.shape)) for parameter in parameters}
     for parameter in parameters:
         parameter.grad[...] = start[parameter.name]
+    context = replace(context, loss_terms={})
     y, cache = replay(layer, x, context)
     if not is_differentiable(np.asarray(y)):
         return {}
     r = np.asarray(rng.standard_normal(y.shape))
+    for term in context.loss_terms.values():
+        term.gradient = rng.uniform(2, 3)  # Not 1, so that a backward that ignores it fails.
+
+    def summands() -> Array:
+        y, _ = replay(layer, x, context)  # This also gives each term its new value.
+        return np.append(y * r, [term.gradient * term.value for term in context.loss_terms.values()])
+
     dx = layer.backward(r.copy(), cache)
     tensors = {
         p.name: (p.data, p.grad - start[p.name])
@@ -139,9 +149,7 @@ def _compare(
         if gradient.shape != values.shape:
             shapes = f"has shape {gradient.shape}, not {values.shape}"
             raise AssertionError(f"{title(layer, 'backward')}: the gradient of {name} {shapes}")
-        slopes = Slopes(
-            lambda: replay(layer, x, context)[0] * r, values, rng.permutation(values.size)[:samples]
-        )
+        slopes = Slopes(summands, values, rng.permutation(values.size)[:samples])
         errors[name] = _error(slopes, gradient, tolerance, name)
         if not errors[name] <= tolerance:
             why = ""

@@ -1,7 +1,7 @@
-"""Watch every layer of a model through its passes, and say which of a layer's rules is broken.
+"""The rules that a layer must keep (docs/layers.md lists them), and which of them is broken.
 
-Each layer's `forward` and `backward` are shadowed while it is watched. An inner layer returns before the
-one around it, so the first to be blamed is the innermost.
+`Rules` checks what costs next to nothing, and an Engine does that at every step. `Watch` adds what needs copies
+of the arrays, for `check_gradients`.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,9 +12,67 @@ from typing import Any
 
 import numpy as np
 
-from minitrain.errors import warn
+from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array, arrays_in
 from minitrain.nn.layer import Context, Layer
+
+OVERWRITTEN = (
+    "which the next forward pass overwrites, in a pipeline or if the layer is used twice. "
+    "What backward needs belongs in the cache"
+)
+
+
+class BrokenRule(UsageError, AssertionError):
+    """Bad input to an Engine, and a failed assertion to a check."""
+
+
+class Rules:
+    """Runs the passes of `layer`. `suspects` are those in it whose code may be at fault; the first is named."""
+
+    def __init__(self, layer: Layer, suspects: list[Layer]) -> None:
+        self.suspects = suspects
+        self.parameters = list(layer.named_parameters().values())
+
+    def forward(self, run: Callable[[], Any]) -> tuple[Any, Any, list[tuple[Layer, str, Array]]]:
+        """y, the cache, and each array that the pass has left on a layer, as (layer, attribute, array)."""
+        attributes = [dict(vars(layer)) for layer in self.suspects]
+        before = [parameter.data for parameter in self.parameters]
+        result = run()
+        if not isinstance(result, tuple | list) or len(result) != 2 or result[0] is None:
+            what = "nothing" if result is None else f"a {type(result).__name__}"
+            self._blame("forward", f"returned {what}; it must return the pair (y, cache)")
+        self._require_same("forward", "data", before, "only the optimiser may change it")
+        kept = [
+            (layer, key, value)
+            for layer, old in zip(self.suspects, attributes, strict=True)
+            for key, value in vars(layer).items()
+            if isinstance(value, np.ndarray) and value is not old.get(key)
+        ]
+        return result[0], result[1], kept
+
+    def backward(self, run: Callable[[], Any]) -> Any:
+        before = [parameter.grad for parameter in self.parameters]
+        dx = run()
+        self._require_same("backward", "grad", before, "add to it in place, with +=")
+        return dx
+
+    def refuse_dx(self, dx: object) -> None:
+        what = "nothing" if dx is None else f"shape {np.shape(np.asarray(dx))}"
+        self._blame(
+            "backward", f"returned {what}; it must return dx, shaped as x, or no layer before it trains"
+        )
+
+    def _require_same(self, method: str, attribute: str, before: list[Array], advice: str) -> None:
+        for parameter, array in zip(self.parameters, before, strict=True):
+            if getattr(parameter, attribute) is not array:
+                self._blame(
+                    method,
+                    f"replaced the {attribute} of {parameter.name} by another array, which training would "
+                    f"never see; {advice}",
+                )
+
+    def _blame(self, method: str, fault: str) -> None:
+        raise BrokenRule(f"{title(self.suspects[0], method)} {fault}")
 
 
 @dataclass
@@ -41,7 +99,10 @@ def is_differentiable(x: Array) -> bool:
 
 
 class Watch:
-    """Raises AssertionError from the pass that breaks a rule. `calls` lists the uses of layers as they end."""
+    """Shadows every layer's passes. An inner layer returns first, so the first to be blamed is the innermost.
+
+    `calls` lists the uses of layers as they end.
+    """
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -49,7 +110,7 @@ class Watch:
 
     @contextmanager
     def over(self, model: Layer) -> Iterator[None]:
-        layers = {id(layer): layer for layer in (model, *model.named_layers().values())}.values()
+        layers = model.named_layers().values()
         own: list[dict[str, Any]] = [
             {key: vars(layer)[key] for key in ("forward", "backward") if key in vars(layer)}
             for layer in layers
@@ -72,44 +133,27 @@ class Watch:
             # A part with a signature of its own: its owner answers for it.
             return forward(*arguments, **named)
         who, context = title(layer, "forward"), given[1].snapshot()
-        attributes = dict(vars(layer))
         with _unchanged(who, layer, "x", given[0]):
-            result = forward(*arguments, **named)
-        if not isinstance(result, tuple | list) or len(result) != 2 or result[0] is None:
-            what = "nothing" if result is None else f"a {type(result).__name__}"
-            raise AssertionError(f"{who} returned {what}; it must return the pair (y, cache)")
-
+            y, cache, kept = Rules(layer, [layer]).forward(lambda: forward(*arguments, **named))
         for parameter in layer.named_parameters().values():
-            if any(np.may_share_memory(kept, parameter.data) for kept in arrays_in(result[1])):
+            if any(np.may_share_memory(array, parameter.data) for array in arrays_in(cache)):
                 advice = "so ZeRO-3 cannot free it; read it afresh in backward"
                 self._warn(
                     parameter, f"{who} keeps {parameter.name}, or a view of it, in its cache, {advice}"
                 )
-        if self._uses(layer):  # The first call may build a table, once.
-            for key, value in vars(layer).items():
-                if isinstance(value, np.ndarray) and value is not attributes.get(key):
-                    advice = (
-                        "which the next forward pass overwrites; what backward needs belongs in the cache"
-                    )
-                    self._warn((id(layer), key), f"{who} sets self.{key}, {advice}")
-        if isinstance(result[0], np.ndarray):
-            self.calls.append(Call(layer, given[0], context, result[0].copy()))
-        return result
+        for _, key, _ in kept if self._uses(layer) else ():  # The first call may build a table, once.
+            self._warn((id(layer), key), f"{who} sets self.{key}, {OVERWRITTEN}")
+        if isinstance(y, np.ndarray):
+            self.calls.append(Call(layer, given[0], context, y.copy()))
+        return y, cache
 
     def _backward(self, layer: Layer, backward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         who, dy = title(layer, "backward"), next(iter([*arguments, *named.values()]), None)
-        inputs = [call.x for call in self._uses(layer)]
-        gradients = {parameter: parameter.grad for parameter in layer.named_parameters().values()}
+        inputs, rules = [call.x for call in self._uses(layer)], Rules(layer, [layer])
         with _unchanged(who, layer, "dy", dy), _unchanged(who, layer, "x", inputs):
-            dx = backward(*arguments, **named)
-        for parameter, gradient in gradients.items():
-            if parameter.grad is not gradient:
-                raise AssertionError(
-                    f"{who} replaced the grad of {parameter.name} by another array. In training, grad is a "
-                    "view of a larger buffer: add to it in place, with +="
-                )
+            dx = rules.backward(lambda: backward(*arguments, **named))
         if dx is None and inputs and all(map(is_differentiable, inputs)):
-            raise AssertionError(f"{who} returned nothing; it must return dx, or no layer before it trains")
+            rules.refuse_dx(dx)
         return dx
 
     def _uses(self, layer: Layer) -> list[Call]:
@@ -127,10 +171,10 @@ def _unchanged(who: str, layer: Layer, name: str, argument: object) -> Iterator[
     weights = {parameter: parameter.data.copy() for parameter in layer.named_parameters().values()}
     yield
     if not all(same(array, copy) for array, copy in copies):
-        raise AssertionError(
+        raise BrokenRule(
             f"{who} changed {name} in place, though other layers read it too: write {name} = {name} * …, "
             f"not {name} *= …"
         )
     for parameter, copy in weights.items():
         if not same(parameter.data, copy):
-            raise AssertionError(f"{who} changed the values of {parameter.name}; only the optimiser may")
+            raise BrokenRule(f"{who} changed the values of {parameter.name}; only the optimiser may")
