@@ -39,10 +39,12 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--token-type", "of a token file without a header (default: uint16)", choices=TOKEN_TYPES)
     add("--hidden", "the MLP's widths", type=whole_numbers, metavar="256,256")
     add("--arch", "the ResNet's depth: 20, 32, 44, 56, 110 or 1202", metavar="resnet20")
-    add("--layers", "the GPT's blocks", type=int)
-    add("--heads", "the GPT's attention heads", type=int)
-    add("--width", "the GPT's features", type=int)
-    add("--context", "the GPT's window, in tokens", type=int)
+    add("--layers", "a language model's blocks", type=int)
+    add("--heads", "its attention heads", type=int)
+    add("--kv-heads", "a Llama's key-value heads (default: --heads)", type=int)
+    add("--width", "its features", type=int)
+    add("--ffn-width", "the features inside a Llama's MLP (default: about 8/3 of --width)", type=int)
+    add("--context", "its window, in tokens", type=int)
     add("--dropout", "the share of hidden activations to drop", type=float, metavar="RATE")
     add(
         "--train-samples --num_train_samples", "use only so many, from all classes", type=int, metavar="COUNT"

@@ -20,6 +20,7 @@ from minitrain.files import write_text
 from minitrain.nn.arrays import Array
 from minitrain.nn.losses import log_softmax
 from minitrain.recipes.assembly import recipe_config, trained_model
+from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.images import load_data
 from minitrain.runs.divergence import warn_if_unsound
 from minitrain.spreadsheet import as_text
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace, comm: Communicator) -> int:
     config = recipe_config(args.run, comm)
-    if config["recipe"] == "gpt":
+    if config["recipe"] in TEXT_RECIPES:
         command = f"minitrain sample {shlex.quote(str(args.run))} --prompt TEXT"
         raise UsageError(
             f"{args.run} holds a language model, which has no classes to predict. Run: {command}"

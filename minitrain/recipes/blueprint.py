@@ -20,6 +20,7 @@ from minitrain.validation import require
 TEXT_RECIPES = ("gpt", "llama")
 _SIZES = ("vocabulary", "layers", "heads", "width", "positions", "context")
 _OF_LLAMA = ("kv_heads", "ffn_width", "head_dim", "rope_theta", "rope_scaling", "norm_eps", "tied")
+_USUAL_CONTEXT = 1024  # A published Llama may know 100,000 positions, far too many for a default window.
 _MOST_LAYERS = 10_000  # Far more would take minutes just to declare, before any check of memory could run.
 
 
@@ -57,6 +58,13 @@ class Blueprint:
         unused = _OF_LLAMA if self.recipe == "gpt" else ()
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
+    def shape(self) -> dict[str, Any]:
+        """The arguments of the model's function, and as "context" the positions that it knows."""
+        shape = self.config() | {"context": self.positions}
+        return {
+            name: value for name, value in shape.items() if name not in ("positions", "tokenizer", "recipe")
+        }
+
     def open_tokenizer(self) -> Tokenizer | None:
         if self.tokenizer is None:
             return None
@@ -91,11 +99,14 @@ class Blueprint:
 
     @classmethod
     def from_source(cls, source: str) -> "Blueprint":
-        """Of a GPT-2 in Hugging Face's format, or of a run's folder, checkpoint or export."""
+        """Of a GPT-2 or a Llama in Hugging Face's format, or of a run's folder, checkpoint or export."""
         if is_published(source):
-            shape = read_published(source).shape
+            published = read_published(source)
+            shape, positions = dict(published.shape), published.shape["context"]
+            if published.architecture == "llama":
+                shape["context"] = min(positions, _USUAL_CONTEXT)
             tokenizer = {"published": source} if tokenizer_files(source) else None
-            return cls(**shape, positions=shape["context"], tokenizer=tokenizer)
+            return cls(**shape, positions=positions, tokenizer=tokenizer, recipe=published.architecture)
         path = Path(source)
         if not os.path.exists(path):
             raise UsageError(

@@ -4,16 +4,17 @@ from typing import Any
 
 from minitrain import nn
 from minitrain.errors import UsageError
+from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.images import IMAGE_RECIPES
 from minitrain.recipes.recipe import Recipe
-from minitrain.recipes.text import GPTRecipe
+from minitrain.recipes.text import TextRecipe
 from minitrain.train import unused_settings
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
-RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, "gpt": GPTRecipe()}
+RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, **{name: TextRecipe(name) for name in TEXT_RECIPES}}
 
-GPT_SHAPE = ("layers", "heads", "width", "context")
+GPT_SHAPE = ("layers", "heads", "width", "context", "kv_heads", "ffn_width")  # The last two are a Llama's.
 _OF_ONE_MODEL = ("hidden", "arch", *GPT_SHAPE)
 
 

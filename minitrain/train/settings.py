@@ -51,6 +51,8 @@ _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
             "image_size",
             "layers",
             "heads",
+            "kv_heads",
+            "ffn_width",
             "width",
             "context",
             "tp_size",
@@ -134,7 +136,9 @@ class Settings:
     arch: str | None = None
     layers: int | None = None
     heads: int | None = None
+    kv_heads: int | None = None
     width: int | None = None
+    ffn_width: int | None = None
     context: int | None = None
     dropout: float = 0.0
 

@@ -152,7 +152,7 @@ def test_an_export_is_a_starting_model(run, folder):
     assert trainer.weights_sha256() == run[1]
     assert Blueprint.from_config(trainer.about) == Blueprint.from_config(read_config(run[0]))
     save_file(tensors, "bare.safetensors")
-    with pytest.raises(UsageError, match="no export of a gpt run"):
+    with pytest.raises(UsageError, match="no export of a gpt or llama run"):
         trainer_for(init_from="bare.safetensors")
 
 
