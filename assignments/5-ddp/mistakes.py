@@ -19,8 +19,8 @@ MISTAKES = [
         "an idle rank skipped a collective",
         edits={
             "ShardedModel.backward": (
-                "for stage in",
-                "if dy is None:\n    return caches.clear()\nfor stage in",
+                "for unit in",
+                "if dy is None:\n    return caches.clear()\nfor unit in",
             )
         },
     ),
@@ -65,8 +65,8 @@ MISTAKES = [
         "accumulate",
         "last round only",
         {
-            "ShardedModel.backward": "for stage in self.stages[::-1]:\n"
-            "    dy = stage.backward(dy, caches.pop())\n    stage.before_update()"
+            "ShardedModel.backward": "for unit in self.units[::-1]:\n"
+            "    dy = unit.backward(dy, caches.pop())\n    unit.before_update()"
         },
     ),
     Mistake(

@@ -49,7 +49,7 @@ def record(comm, kind):
         layers, ranks=comm.size, dtype=dtype, bucket_size=bucket_size, recompute=False, meter=comm.meter
     )
     model, rng = kind(units, flags.stage, SlowNetwork(comm)), np.random.default_rng(0)
-    for stage in model.stages:
+    for stage in model.units:
         stage.parameters[...] = rng.normal(0, flags.width**-0.5, stage.unit.layout.size)[stage.owned]
     model.after_update()
     x = np.random.default_rng([1, comm.rank]).standard_normal((flags.rows, flags.width), dtype)
@@ -61,7 +61,7 @@ def record(comm, kind):
         model.backward(*model.forward(x, nn.Context()), last=True)
         events = [event for event in comm.meter.stop_recording() if "dur" in event]
     spans = [(e["cat"], e["name"], e["ts"] / 1e3, (e["ts"] + e["dur"]) / 1e3) for e in events]
-    return spans, comm.meter.peak_transient, b"".join(stage.gradients.tobytes() for stage in model.stages)
+    return spans, comm.meter.peak_transient, b"".join(stage.gradients.tobytes() for stage in model.units)
 
 
 def times(spans, *categories):

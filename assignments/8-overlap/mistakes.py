@@ -25,7 +25,7 @@ self.start, self.later = start, later
     "Background.all_reduce": "self.later(self.comm.all_reduce, x, out=out)",
     "Background.reduce_scatter": "self.later(self.comm.reduce_scatter, x, out=out, accumulate=accumulate)",
     "Background.finish": "while len(self.jobs) > leave:\n    self.jobs.pop(0).result()",
-    "Background.announce": "self.order = [stage.parameters for stage in stages]",
+    "Background.announce": "self.order = [unit.parameters for unit in units]",
     "Background.all_gather": """
 if out is not None:
     self.later(self.comm.all_gather, shard, out=out)
@@ -39,8 +39,8 @@ del self.order[0]
 return self.early.pop(id(shard)).result()
 """,
     "OverlappedModel.backward": """
-from minitrain.parallel.tied_weights import with_inner
-self._background.announce(sum(map(with_inner, self.stages[::-1]), []))
+from minitrain.parallel.sharded_model import with_inner
+self._background.announce(sum(map(with_inner, self.units[::-1]), []))
 dx = super().backward(dy, caches, last=last)
 self._background.finish()
 return dx
@@ -101,8 +101,8 @@ MISTAKES = [
         "corners",
         "not forward reversed",
         BACKWARD,
-        "sum(map(with_inner, self.stages[::-1]), [])",
-        "self.all_stages[::-1]",
+        "sum(map(with_inner, self.units[::-1]), [])",
+        "self.all_units[::-1]",
     ),
     Mistake(
         "network never busy",

@@ -1,10 +1,11 @@
 """Where to cut a chain into pipeline stages, so that each has about the same work."""
 
+import copy
+
 import numpy as np
 
 from minitrain import nn
 from minitrain.engine.grouping import ChainLink
-from minitrain.engine.guards import ownership
 from minitrain.engine.guards.layers import guarded
 from minitrain.engine.precision import as_input
 from minitrain.nn.arrays import Array
@@ -66,10 +67,10 @@ def _positions(links: list[ChainLink], x: Array) -> list[int]:
     """Run one example through weights of zeros, one link's at a time."""
     x, found = as_input(x, np.dtype(np.float32), np.dtype(np.float32)), []
     for link in links:
-        for parameter in link.parameters:
+        layer = copy.deepcopy(link.layer)  # The user's may have starting values in `data`.
+        for parameter in layer.named_parameters().values():
             parameter.data = np.zeros(parameter.shape, np.float32)
         with np.errstate(all="ignore"):
-            x, _ = guarded(link.layer).forward(x, nn.Context(training=False))
-        ownership.release(link.layer)
+            x, _ = guarded(layer).forward(x, nn.Context(training=False))
         found.append(x.size // x.shape[-1] if isinstance(x, np.ndarray) else 1)
     return found

@@ -1,20 +1,22 @@
 """The steps that build an Engine: lay out the mesh, place the model on it, and put each unit in its ZeRO stage."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.mesh import Mesh
-from minitrain.engine.grouping import units_of
+from minitrain.engine.grouping import ChainLink, parameters_of, units_of
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.placement import Placement, place, require_fit
 from minitrain.engine.scheduling import PipelinePlan
+from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
+from minitrain.optim.optimizer import Rule
 from minitrain.parallel.overlap import OverlappedModel
 from minitrain.parallel.pipeline import Pipeline
-from minitrain.parallel.sharded_model import ShardedModel
+from minitrain.parallel.sharded_model import ShardedModel, with_inner
 from minitrain.parallel.slicing import Slicing
-from minitrain.parallel.tied_weights import with_inner
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,23 @@ def make_pipeline(model: ShardedModel, placement: Placement, mesh: Mesh) -> Pipe
     return Pipeline(stages, placement.stage_ranks, mesh.pipeline)
 
 
+def workload_of(
+    groups: list[list[ChainLink]], rules: Mapping[str, Rule], ranks: int, options: EngineOptions
+) -> Workload:
+    """The cost formulas' inputs for a rank that holds these units, and shares them among `ranks`."""
+    trained = frozen = state = gathered = 0
+    for parameters in map(parameters_of, groups):
+        optimizers = {p: rules[p.name].optimizer for p in parameters if not p.frozen}
+        size = sum(p.size for p in optimizers)
+        trained += size
+        frozen += sum(p.size for p in parameters) - size
+        state += sum(p.size * len(optimizer.state_names) for p, optimizer in optimizers.items())
+        if whole := [optimizer for optimizer in optimizers.values() if not optimizer.elementwise]:
+            gathered += size * (2 + len({name for optimizer in whole for name in optimizer.state_names}))
+    arrays = state / max(trained, 1) + bool(options.ema)
+    return Workload(trained, ranks, options.precision, arrays, 1, options.exact, frozen, gathered)
+
+
 def summarize_units(model: ShardedModel, placement: Placement, mesh: Mesh) -> list[UnitSummary]:
     return [
         UnitSummary(
@@ -79,6 +98,6 @@ def summarize_units(model: ShardedModel, placement: Placement, mesh: Mesh) -> li
             inner.unit.layout.size,
             inner.owned,
         )
-        for group, outer in zip(placement.groups_of(mesh.pipeline.rank), model.stages, strict=True)
+        for group, outer in zip(placement.groups_of(mesh.pipeline.rank), model.units, strict=True)
         for inner in with_inner(outer)
     ]

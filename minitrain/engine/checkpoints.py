@@ -1,106 +1,130 @@
 """Move all tensors to and from a checkpoint, one unit at a time. Only rank 0 touches the file."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from minitrain.comm.shared_errors import on_each_rank, on_first_rank
 from minitrain.engine.full_tensors import FullTensors
 from minitrain.errors import RunError, UsageError
-from minitrain.nn.arrays import Array, DType
+from minitrain.nn.arrays import Array
 from minitrain.runs.checkpoint_file import CheckpointReader, write_checkpoint
+from minitrain.runs.layer_settings import layer_settings, require_same_layers
 
 
-def save(whole: FullTensors, path: Path, state: dict[str, Any], notes: Mapping[str, Any]) -> None:
+def save(tensors: FullTensors, path: Path, state: dict[str, Any], notes: Mapping[str, Any]) -> None:
+    frozen = [name for name, parameter in tensors.parameters.items() if parameter.frozen]
+    state = state | {"layer_settings": layer_settings(tensors.model), "frozen_parameters": frozen}
     if taken := notes.keys() & {*state, "checksums"}:
         raise UsageError(f"a note cannot be named {min(taken)!r}: the checkpoint needs that name")
     state = {**notes, **state}
-    on_each_rank(whole.comm, lambda: _require_finite(whole, state))
-    tensors = _tensors(whole)
+    on_each_rank(tensors.comm, lambda: _require_finite(tensors, state))
+    gathered = _gathered(tensors)
     size = (
-        sum(math.prod(whole.shapes[name]) for _, name in _contents(whole).values()) * _dtype(whole).itemsize
+        sum(math.prod(tensors.shapes[name]) for _, name in _contents(tensors).values())
+        * tensors.dtype.itemsize
     )
 
     def take_part() -> None:
         try:
-            if whole.comm.rank == 0:
+            if tensors.comm.rank == 0:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                write_checkpoint(path, tensors, size, state)
+                write_checkpoint(path, gathered, size, state)
         except OSError as error:
             cause = error.strerror or error
             raise RunError(f"could not write {path}: {cause}. Any earlier checkpoint is intact") from error
         finally:
-            for _ in tensors:  # Every rank joins every gather, even rank 0 after a failed write.
+            for _ in gathered:  # Every rank joins every gather, even rank 0 after a failed write.
                 pass
 
-    on_each_rank(whole.comm, take_part)
+    on_each_rank(tensors.comm, take_part)
 
 
-def inspect(whole: FullTensors, path: Path) -> dict[str, Any]:
-    """The checkpoint's state, once every tensor has proved whole and of the right shape. Changes nothing."""
+def load(tensors: FullTensors, path: Path, accept: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """Take on a checkpoint's tensors and return its state, unless it does not fit or `accept` raises.
 
-    def verify() -> dict[str, Any]:
-        contents, dtype = _contents(whole), _dtype(whole)
-        with closing(CheckpointReader(path)) as reader:
-            if differing := set(reader.names()) ^ set(contents):
-                raise UsageError(f"{path} is from another model or optimiser: only one has {min(differing)}")
-            for key, (_, name) in contents.items():
-                tensor, shape = reader.read(key), whole.shapes[name]
-                if (tensor.shape, tensor.dtype) != (shape, dtype):
-                    found = f"{tensor.shape} {tensor.dtype}"
-                    raise UsageError(f"{path} is from another model: {key} is {found}, not {shape} {dtype}")
-            return reader.state
+    The file is opened once, so all is of one step even if a run that is still training replaces it.
+    """
+    comm = tensors.comm
+    with ExitStack() as stack:
 
-    with whole.comm.without_deadline():
-        return on_first_rank(whole.comm, verify)
+        def opened() -> CheckpointReader | None:
+            return stack.enter_context(closing(CheckpointReader(path))) if comm.rank == 0 else None
 
-
-def load(whole: FullTensors, path: Path) -> None:
-    """Take on the tensors of a checkpoint that has passed `inspect`."""
-    reader = CheckpointReader(path) if whole.comm.rank == 0 else None
-    for key, (array, name) in _contents(whole).items():
-        tensor = reader.read(key) if reader else np.empty(whole.shapes[name], _dtype(whole))
-        whole.put(array, name, whole.comm.broadcast(tensor))
-    if reader:
-        reader.close()
-    whole.optimizer.publish()
+        with comm.without_deadline():
+            reader = on_each_rank(comm, opened)
+            state, stored = on_first_rank(comm, lambda: _verified(tensors, cast(CheckpointReader, reader)))
+        accept(state)
+        on_first_rank(comm, lambda: require_same_layers(state.get("layer_settings", {}), tensors.model, path))
+        for key, (array, name) in _contents(tensors).items():
+            # A parameter that was frozen then has no state: its average starts at its weights, and all else at zero.
+            key = f"weights/{name}" if array == "ema" and key not in stored else key
+            tensor = np.zeros(tensors.shapes[name], tensors.dtype)
+            if key in stored:
+                tensor = comm.broadcast(reader.read(key) if reader else tensor)
+            tensors.put(array, name, tensor)
+    tensors.optimizer.publish(frozen_too=True)
+    return state
 
 
-def _contents(whole: FullTensors) -> dict[str, tuple[str, str]]:
-    """(array, name) of every tensor in this model's checkpoint, by its path there."""
-    contents = {f"buffers/{name}": ("buffers", name) for name in whole.buffers}
-    for array in whole.optimizer.array_names:
-        contents |= {f"{_group(array)}/{name}": (array, name) for name in whole.parameters}
-    return contents
+def _verified(tensors: FullTensors, reader: CheckpointReader) -> tuple[dict[str, Any], set[str]]:
+    """The checkpoint's state and its tensors' keys, once each has proved undamaged and of the right shape."""
+    contents, stored = _contents(tensors), set(reader.names())
+    frozen = set(reader.state.get("frozen_parameters", ()))
+    frozen |= {name for name, parameter in tensors.parameters.items() if parameter.frozen}
+    for key in sorted(stored ^ contents.keys()):
+        name = key.split("/", 2 if key.startswith("optimizer/") else 1)[-1]
+        if (
+            key.startswith("weights/") or name not in frozen
+        ):  # State of weights that either side freezes may differ.
+            raise UsageError(f"{reader.path} is from another model or optimiser: only one has {key}")
+    for key in filter(stored.__contains__, contents):
+        tensor, shape = reader.read(key), tensors.shapes[contents[key][1]]
+        if (tensor.shape, tensor.dtype) != (shape, tensors.dtype):
+            found = f"{tensor.shape} {tensor.dtype}"
+            raise UsageError(
+                f"{reader.path} is from another model: {key} is {found}, not {shape} {tensors.dtype}"
+            )
+    return reader.state, stored
 
 
-def _tensors(whole: FullTensors) -> Iterator[tuple[str, Array]]:
-    for array in ("buffers", *whole.optimizer.array_names):
-        names = whole.buffers if array == "buffers" else whole.parameters
-        for name, tensor in whole.gather(names, lambda unit: unit.arrays[array]):  # noqa: B023
-            yield f"{_group(array)}/{name}", tensor
+def _contents(tensors: FullTensors) -> dict[str, tuple[str, str]]:
+    """(array, name) of every tensor in this model's checkpoint, by its key there."""
+    return {_key(array, name): (array, name) for array, names in _names(tensors).items() for name in names}
 
 
-def _require_finite(whole: FullTensors, state: dict[str, Any]) -> None:
+def _names(tensors: FullTensors) -> dict[str, list[str]]:
+    """For each array, the names of the tensors that have one."""
+    names = {"buffers": list(tensors.model.named_buffers()), "weights": list(tensors.parameters)}
+    for name in tensors.parameters:
+        for array in tensors.optimizer.state_names(name):
+            names.setdefault(array, []).append(name)
+    return names
+
+
+def _gathered(tensors: FullTensors) -> Iterator[tuple[str, Array]]:
+    for array, names in _names(tensors).items():
+        for name, tensor in tensors.gather(names, methodcaller("owned", array)):
+            yield _key(array, name), tensor
+
+
+def _key(array: str, name: str) -> str:
+    return f"{array}/{name}" if array in ("weights", "ema", "buffers") else f"optimizer/{array}/{name}"
+
+
+def _require_finite(tensors: FullTensors, state: dict[str, Any]) -> None:
     """Such weights are lost for good, and must not take the place of the last ones that were not."""
-    owned = [(name, buffer.data) for name, buffer in whole.buffers.items()]
-    for unit in whole.optimizer.units:
-        owned += [(name, unit.arrays["weights"][part]) for name, (_, part) in unit.parts.items()]
+    owned = [(name, buffer.data) for name, buffer in tensors.own_buffers.items()]
+    for unit in tensors.optimizer.units:
+        owned += [(name, unit.weights[part]) for name, (_, part) in unit.parts.items()]
     for name, values in owned:
         if not np.isfinite(values).all():
             raise RunError(
                 f"{name} is not finite after step {state['position']['step']}, so nothing was saved, and any earlier "
                 "checkpoint is intact. Try a lower --lr or --clip-norm; nn.check_gradients finds a faulty layer"
             )
-
-
-def _group(array: str) -> str:
-    return array if array in ("weights", "ema", "buffers") else f"optimizer/{array}"
-
-
-def _dtype(whole: FullTensors) -> DType:
-    return whole.optimizer.units[0].dtype

@@ -199,5 +199,5 @@ class Engine(TrainingState):
     def _sum_gradients(self) -> None:
         if not self._guard.summed:
             self._model.before_update(after_last=self._guard.closed)
-            add_tied_gradients(self._model.all_stages, self.mesh.pipeline)
+            add_tied_gradients(self._model.all_units, self.mesh.pipeline)
             self._guard.summed = self._guard.closed = True

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from minitrain import nn
 from minitrain.comm.mesh import Mesh
 from minitrain.comm.shared_errors import on_each_rank
 from minitrain.engine.guards.ranks import checksum, require_agreement
-from minitrain.engine.placement import Placement
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array
+from minitrain.nn.layer import is_under
+from minitrain.nn.lora import is_adapter
+from minitrain.nn.parameter import RunningAverage
 from minitrain.parallel.sharded_optimizer import ShardedOptimizer
 from minitrain.parallel.slicing import SplitParameter
 from minitrain.parallel.state import UnitState
@@ -19,48 +22,61 @@ from minitrain.parallel.state import UnitState
 class FullTensors:
     """Every method but `put` is collective. An `array` is "weights", "ema" or one of the optimiser's names."""
 
-    def __init__(self, placement: Placement, optimizer: ShardedOptimizer, mesh: Mesh) -> None:
+    def __init__(
+        self, model: nn.Layer, buffers: Iterable[RunningAverage], optimizer: ShardedOptimizer, mesh: Mesh
+    ) -> None:
+        """`model` is the whole one, as the user made it. `buffers` are those of the layers that this rank runs."""
+        self.model = model
         self.optimizer = optimizer
         self.comm = mesh.world
+        self.dtype = optimizer.units[0].weights.dtype
         self._mesh = mesh
-        self._stages = placement.stages_by_name()
-        held = placement.model.named_parameters()
-        self._split = {name: p for name, p in held.items() if isinstance(p, SplitParameter)}
-        self.parameters = held | {name: parameter.whole for name, parameter in self._split.items()}
-        self.buffers = placement.model.named_buffers()
+        self.parameters = model.named_parameters()
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.shapes |= {name: buffer.data.shape for name, buffer in self.buffers.items()}
-        self._homes: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
+        self.shapes |= {name: buffer.data.shape for name, buffer in model.named_buffers().items()}
+        self.own_buffers = {buffer.name: buffer for buffer in buffers}
+        self._units: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
+        self._split: dict[str, SplitParameter] = {}
         for unit in optimizer.units:
             for parameter in unit.layout.parameters:
-                self._homes.setdefault(parameter.name, []).append(unit)
+                self._units.setdefault(parameter.name, []).append(unit)
+                if isinstance(parameter, SplitParameter):
+                    self._split[parameter.name] = parameter
+        # Not every rank has every layer, in a pipeline or among experts.
+        self._holders: dict[str, list[int]] = {}
+        for rank, names in enumerate(self.comm.all_gather_objects([*self._units, *self.own_buffers])):
+            for name in names:
+                self._holders.setdefault(name, []).append(rank)
 
     def gather(
         self, names: Iterable[str], owned: Callable[[UnitState], Array]
     ) -> Iterator[tuple[str, Array]]:
         """These parameters from each unit's `owned` array, and these buffers. They may be live views.
 
-        A tensor comes together along each axis of the mesh in turn: data, tensor, and pipeline.
+        A tensor's ZeRO shards are joined, then its tensor-parallel shares. Then it goes to the ranks that lack it.
         """
-        mesh, gathered = self._mesh, dict[str, Array]()
+        gathered: dict[str, Array] = {}
         for name in names:
-            if self._stages[name] != mesh.pipeline.rank:
-                tensor = np.empty(self.shapes[name], self.optimizer.units[0].dtype)
-            elif name in self.buffers:
-                tensor = self.buffers[name].data
-            else:
+            if name in self.own_buffers:
+                tensor = self.own_buffers[name].data
+            elif name in self._units:
                 if name not in gathered:
                     gathered.clear()
-                    gathered = self._homes[name][0].gather(owned(self._homes[name][0]))
+                    unit = self._units[name][0]
+                    gathered = unit.gather(owned(unit), unit.comm.with_own_counters())
                 tensor = gathered[name]
                 if name in self._split:
-                    tensor = self._split[name].whole_of(tensor, mesh.tensor)
-            yield name, mesh.pipeline.broadcast(tensor, self._stages[name])
+                    tensor = self._split[name].whole_of(tensor, self._mesh.tensor)
+            else:
+                tensor = np.empty(self.shapes[name], self.dtype)
+            if len(holders := self._holders[name]) < self.comm.size:
+                self.comm.broadcast(tensor, holders[0])
+            yield name, tensor
             del tensor
 
     def weights(self) -> Iterator[tuple[str, Array]]:
         """The master weights and the buffers, in name order."""
-        return self.gather(sorted(self.shapes), lambda unit: unit.arrays["weights"])
+        return self.gather(sorted(self.shapes), lambda unit: unit.weights)
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -70,22 +86,32 @@ class FullTensors:
 
     def put(self, array: str, name: str, tensor: Array) -> None:
         """Keep this rank's part of a whole tensor. Weights come into use with the optimiser's `publish`."""
-        if name in self.buffers:
-            self.buffers[name].data[...] = tensor
-        for unit in self._homes.get(name, ()):
+        if name in self.own_buffers:
+            self.own_buffers[name].data[...] = tensor
+        for unit in self._units.get(name, ()):
             if name in unit.parts:
                 unit.put(array, name, self._split[name].share_of(tensor) if name in self._split else tensor)
 
-    def initialize(self, seed: int) -> None:
-        advice = "An initialiser must draw from its `rng` alone, and give the same values on every rank"
-        self._set(self.parameters, lambda name: self.parameters[name].initial_value(seed), advice)
+    def initialize(self, seed: int, given: Mapping[str, Array]) -> None:
+        """Start from the values that are `given`, and otherwise from the initialisers."""
+
+        def values_of(name: str) -> Array:
+            return given[name] if name in given else self.parameters[name].initial_value(seed)
+
+        advice = (
+            "Every rank must put the same values in `data`, and an initialiser must draw from its `rng` alone"
+        )
+        require_agreement(self.comm, {f"the data of {name}": "set" for name in given}, advice)
+        self._set({**self.parameters, **given}, values_of, advice)
 
     def load(self, named: Mapping[str, Array], part: str) -> None:
         """All of `named` that lies under the dotted name `part`. Nothing changes unless all of it fits."""
         keys = on_each_rank(self.comm, lambda: self._matching(named, part))
         advice = "Every rank must load the same weights"
         require_agreement(self.comm, {f"{name} among the weights": "present" for name in keys}, advice)
-        missing = [name for name in self.shapes if _is_under(name, part) and name not in keys]
+        missing = [name for name in self.shapes if is_under(name, part) and name not in keys]
+        if not any(map(is_adapter, keys)):  # The plain model's weights are what LoRA starts from.
+            missing = [name for name in missing if not is_adapter(name)]
         if missing and self.comm.rank == 0:
             warn(
                 f"the weights lack {len(missing)} of the model's tensors, such as {missing[0]}, which stay as they "
@@ -99,21 +125,21 @@ class FullTensors:
         for name in filter(self._owns_some_of, names):
             tensor = values_of(name)
             checksums[f"the checksum of {name}"] = checksum(tensor) if self.comm.size > 1 else 0
-            for array in {"weights", "ema"} & set(self.optimizer.array_names):
+            for array in ("weights", *{"ema"} & {*self.optimizer.state_names(name)}):
                 self.put(array, name, tensor)
         require_agreement(self.comm, checksums, advice, partial=True)
-        self.optimizer.publish()
+        self.optimizer.publish(frozen_too=True)
 
     def _owns_some_of(self, name: str) -> bool:
-        return name in self.buffers or any(name in unit.parts for unit in self._homes.get(name, ()))
+        return name in self.own_buffers or any(name in unit.parts for unit in self._units.get(name, ()))
 
     def _matching(self, named: Mapping[str, Array], part: str) -> dict[str, str]:
         """The key in `named` of each tensor to load. A part's keys may have its name in front, or not."""
         if not isinstance(named, Mapping):
             raise UsageError(f"weights are a mapping from names to arrays, not a {type(named).__name__}")
-        if not any(_is_under(name, part) for name in self.shapes):
+        if not any(is_under(name, part) for name in self.shapes):
             raise UsageError(f"the model has no part named {part!r}")
-        keys = {key: key for key in named if _is_under(key, part)}
+        keys = {key: key for key in named if is_under(key, part)}
         relative = {f"{part}.{key}": key for key in named}
         if part and (not keys or relative.keys() <= self.shapes.keys()):
             keys = relative
@@ -134,7 +160,3 @@ class FullTensors:
             if tensor.dtype.kind in "OSUc" or not np.isfinite(tensor).all():
                 raise UsageError(f"the weights' {key} holds values that are not finite numbers")
         return keys
-
-
-def _is_under(name: str, part: str) -> bool:
-    return not part or name == part or name.startswith(f"{part}.")

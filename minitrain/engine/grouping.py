@@ -13,6 +13,8 @@ from minitrain.nn.containers import recomputed_runs
 from minitrain.nn.layer import is_plain
 from minitrain.nn.mixed_precision import with_storage
 from minitrain.nn.parameter import RunningAverage
+from minitrain.parallel.frozen import ForwardOnly
+from minitrain.parallel.sharded_model import unit_for
 from minitrain.parallel.tensor import ColumnParallelLinear
 from minitrain.parallel.tied_weights import TiedCopy
 from minitrain.parallel.unit import Unit
@@ -27,14 +29,17 @@ class ChainLink:
     parameters: tuple[nn.Parameter, ...]
     needs_dx: bool  # Whether anything before it learns.
 
+    @property
+    def learns(self) -> bool:
+        return not all(tensor.frozen for tensor in (*self.parameters, *self.layer.named_buffers().values()))
+
 
 def chain_of(model: nn.Layer) -> list[ChainLink]:
     links: list[ChainLink] = []
-    learns = False
     for name, layer in _opened("", model):
         parameters = tuple(layer.named_parameters().values())
-        links.append(ChainLink(name or "model", layer, parameters, learns))
-        learns = learns or any(not parameter.frozen for parameter in parameters)
+        needs_dx = bool(links) and (links[-1].needs_dx or links[-1].learns)
+        links.append(ChainLink(name or "model", layer, parameters, needs_dx))
     held, reached = model.named_parameters(), {p for link in links for p in link.parameters}
     if not held:
         raise UsageError("the model has no parameters to train")
@@ -108,9 +113,10 @@ def units_of(
     for number, group in enumerate(groups):
         for parameter in parameters_of(group):
             users[parameter] = (*users.get(parameter, ()), number)
-    by_users: dict[tuple[int, ...], list[nn.Parameter]] = {}
+    ties: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = {}
     for parameter, numbers in users.items():
-        by_users.setdefault(numbers, []).append(parameter)
+        if len(numbers) > 1:
+            ties.setdefault((numbers, parameter.frozen), []).append(parameter)
 
     units = []
     for number, group in enumerate(groups):
@@ -118,11 +124,11 @@ def units_of(
             continue
         weighted = [link.name for link in group if link.parameters]
         name = weighted[0] if len(weighted) == 1 else f"{weighted[0]}…{weighted[-1]}"
-        layer = _runnable(group, dtype, recompute, is_first=number == 0)
-        unit = Unit(name, layer, ranks, dtype, meter, by_users.get((number,), []))
-        for numbers, tied in by_users.items():
-            if len(numbers) > 1 and number in numbers:
-                unit = TiedCopy(tied, unit, ranks, number == numbers[0], {stages[n] for n in numbers})
+        own = [parameter for parameter in parameters_of(group) if users[parameter] == (number,)]
+        unit = unit_for(name, _runnable(group, dtype, recompute), own, ranks, dtype, meter)
+        for (numbers, _), tied in ties.items():
+            if number in numbers:
+                unit = TiedCopy(tied, unit, ranks, number == numbers[0], [stages[n] for n in numbers])
         units.append(unit)
     return units
 
@@ -135,15 +141,18 @@ def buffers_of(group: list[ChainLink]) -> list[RunningAverage]:
     return [buffer for link in group for buffer in link.layer.named_buffers().values()]
 
 
-def _runnable(group: list[ChainLink], dtype: DType, recompute: bool, is_first: bool) -> nn.Layer:
-    layers = [link.layer for link in group]
-    first = next(index for index, link in enumerate(group) if link.parameters)
-    if is_first and type(layers[first]) in (nn.Linear, nn.Conv2d, ColumnParallelLinear):
-        layers[first] = copy.copy(layers[first])
-        layers[first].needs_input_gradient = False
-    layers = [
-        guarded(with_storage(layer, dtype), link.needs_dx) for layer, link in zip(layers, group, strict=True)
-    ]
-    if recompute:
+def _runnable(group: list[ChainLink], dtype: DType, recompute: bool) -> nn.Layer:
+    layers = []
+    for link in group:
+        layer = link.layer
+        if not link.needs_dx and type(layer) in (nn.Linear, nn.Conv2d, ColumnParallelLinear):
+            layer = copy.copy(layer)
+            layer.needs_input_gradient = False
+        layers.append(guarded(with_storage(layer, dtype), link.needs_dx))
+    idle = [link for link in group if not link.needs_dx and not link.learns]
+    frozen: list[nn.Layer] = []
+    if parameters_of(idle):
+        frozen, layers = [ForwardOnly(nn.Sequential(*layers[: len(idle)]))], layers[len(idle) :]
+    if recompute and layers:
         layers = [nn.Recompute(nn.Sequential(*run)) for run in recomputed_runs(layers)]
-    return nn.Sequential(*layers)
+    return nn.Sequential(*frozen, *layers)

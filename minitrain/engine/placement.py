@@ -8,7 +8,7 @@ from typing import Any
 
 from minitrain import nn
 from minitrain.engine import balancing
-from minitrain.engine.grouping import ChainLink, buffers_of, chain_of, group_links, parameters_of
+from minitrain.engine.grouping import ChainLink, chain_of, group_links, parameters_of
 from minitrain.engine.splitting import head_counts, split_model
 from minitrain.errors import UsageError, warn
 from minitrain.meter.formulas import SHARDED
@@ -33,14 +33,6 @@ class Placement:
 
     def groups_of(self, rank: int) -> list[list[ChainLink]]:
         return [group for group, its_rank in zip(self.groups, self.ranks, strict=True) if its_rank == rank]
-
-    def stages_by_name(self) -> dict[str, int]:
-        """The first pipeline rank that holds each parameter and buffer."""
-        stages = dict.fromkeys(self.model.named_buffers(), 0)
-        for group, stage in zip(self.groups[::-1], self.ranks[::-1], strict=True):
-            stages |= {parameter.name: stage for parameter in parameters_of(group)}
-            stages |= {buffer.name: stage for buffer in buffers_of(group)}
-        return stages
 
     def unit_sizes(self, rank: int) -> list[int]:
         """Parameters in each of a pipeline rank's units, before ZeRO shards them."""

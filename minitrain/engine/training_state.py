@@ -13,11 +13,13 @@ from minitrain.engine.full_tensors import FullTensors
 from minitrain.engine.grouping import buffers_of
 from minitrain.engine.guards import ownership, setup
 from minitrain.engine.guards.loop import LoopGuard
+from minitrain.engine.guards.optimizer import checked_rules
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.outputs import ModelOutputs
 from minitrain.engine.scheduling import PipelinePlan
 from minitrain.errors import UsageError
 from minitrain.machine import prepare_process
+from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
 from minitrain.optim import Adam, Optimizer
 from minitrain.optim.loss_scale import LossScale
@@ -61,6 +63,7 @@ class TrainingState:
         ownership.disown(model)
         model.prepare(chosen.master_dtype)
         setup.check_model(model, rule, comm, chosen)
+        self._rules = rules = checked_rules(rule, model, warns=comm.rank == 0)
 
         # Decide which rank holds what.
         self._plan = plan = PipelinePlan(chosen.pipeline, chosen.pp_size, chosen.virtual_stages)
@@ -69,20 +72,20 @@ class TrainingState:
         # The same groups with counters of their own, for all traffic but weights, gradients and activations.
         self._bookkeeping = bookkeeping = mesh.with_own_counters()
         self.bookkeeping = bookkeeping.world
-        setup.check_placement(model, placement, rule, bookkeeping, chosen)
+        setup.check_placement(model, placement, self._workload(mesh.pipeline.rank), bookkeeping, chosen)
 
         # Allocate this rank's part, and fill it.
-        ownership.release(model)
+        given = ownership.release(model)
         ownership.release(placement.model)
         self._model = building.shard_model(placement, mesh, plan, chosen)
         self._pipeline = building.make_pipeline(self._model, placement, mesh) if chosen.pp_size > 1 else None
-        self._optimizer = ShardedOptimizer(self._model, rule, bookkeeping, l2=chosen.l2, ema=chosen.ema)
+        self._optimizer = ShardedOptimizer(self._model, rules, mesh, l2=chosen.l2, ema=chosen.ema)
         own_links = [link for group in placement.groups_of(mesh.pipeline.rank) for link in group]
         self._statistics = BatchStatistics(buffers_of(own_links), bookkeeping.data)
         self._outputs = ModelOutputs(placement.groups[-1][-1].layer, chosen.split_logits)
-        self._tensors = FullTensors(placement, self._optimizer, bookkeeping)
-        self._guard = LoopGuard(bookkeeping, ownership.Ownership(placement.model, model))
-        self._tensors.initialize(chosen.seed)
+        self._tensors = FullTensors(model, buffers_of(own_links), self._optimizer, bookkeeping)
+        self._guard = LoopGuard(bookkeeping, ownership.Ownership(placement.model, model, given))
+        self._tensors.initialize(chosen.seed, given)
 
     @property
     def units(self) -> list[building.UnitSummary]:
@@ -95,10 +98,19 @@ class TrainingState:
         return self._placement.describe()
 
     @property
+    def workload(self) -> Workload:
+        """What the cost formulas need to know of the rank that holds the most, for one micro-batch per step."""
+        return max(map(self._workload, range(self.options.pp_size)), key=lambda w: w.parameters + w.frozen)
+
+    @property
     def reports(self) -> bool:
         """True on one rank of each replica that has the outputs, so that sums over all ranks count them once."""
         mesh = self.mesh
         return mesh.pipeline.rank == self._plan.stage_ranks[-1] and mesh.tensor.rank == mesh.context.rank == 0
+
+    def require_weights(self) -> None:
+        """Raise now what the first pass would, if the model's trained weights were left in another Engine."""
+        self._guard.ownership.claim()
 
     def weights(self) -> dict[str, Array]:
         """A copy of the whole master weights and buffers by name, on every rank."""
@@ -112,7 +124,8 @@ class TrainingState:
     def load_weights(self, named: Mapping[str, Array], part: str = "") -> None:
         """Take on weights and buffers as `weights` gives them: all, or those under the dotted name `part`."""
         self._guard.require_between_steps("load_weights")
-        self._tensors.load(named, part)
+        with self._guard.ownership.loading(part):
+            self._tensors.load(named, part)
         self.loads += 1
 
     @contextmanager
@@ -126,6 +139,7 @@ class TrainingState:
     def save(self, path: str | Path, notes: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint that any ZeRO stage and mesh can load. `notes` are kept with it, as JSON."""
         self._guard.require_between_steps("save")
+        self._guard.ownership.claim()
         state = {
             "position": asdict(self.position),
             "loss_scale": self.loss_scale and asdict(self.loss_scale),
@@ -139,13 +153,20 @@ class TrainingState:
         """Go on from a checkpoint, and return its notes. `accept` sees them first, and may raise to refuse."""
         self._guard.require_between_steps("load")
         path = checkpoint_path(path)
-        state = checkpoints.inspect(self._tensors, path)
-        if accept is not None:
-            accept(state)
-        require_same_optimizer(state.get("optimizer"), self.optimizer.describe(), path)
-        checkpoints.load(self._tensors, path)
+
+        def require_same_training(state: dict[str, Any]) -> None:
+            if accept is not None:
+                accept(state)
+            require_same_optimizer(state.get("optimizer"), self.optimizer.describe(), path)
+
+        with self._guard.ownership.loading():
+            state = checkpoints.load(self._tensors, path, require_same_training)
         self.position = Position(**state["position"])
         if self.loss_scale and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
         self._guard.start_step()
         return state
+
+    def _workload(self, pipeline_rank: int) -> Workload:
+        groups = self._placement.groups_of(pipeline_rank)
+        return building.workload_of(groups, self._rules, self.mesh.sharding.size, self.options)

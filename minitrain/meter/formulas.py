@@ -15,12 +15,14 @@ SHARDED = {
 
 @dataclass(frozen=True)
 class Workload:
-    parameters: float  # Ψ
+    parameters: float  # Ψ: those that are trained.
     ranks: int  # N
     precision: str = "fp32"
-    optimizer_arrays: int = 2  # Adam's m and v. SGD has its velocity, and an EMA adds one.
+    optimizer_arrays: float = 2  # Adam's m and v. SGD has its velocity, and an EMA adds one.
     rounds: int = 1  # Micro-batches a rank in one step.
     exact: bool = False
+    frozen: float = 0  # Further parameters, without gradients or optimiser state.
+    gathered: float = 0  # Elements of gradients, weights and state that an update of whole tensors needs.
 
 
 def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
@@ -36,6 +38,8 @@ def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
         kind: size * work.parameters / (work.ranks if kind in SHARDED[stage] else 1)
         for kind, size in per_parameter.items()
     }
+    total["parameters"] += stored * work.frozen / (work.ranks if "parameters" in SHARDED[stage] else 1)
+    total["parameters"] += master_copy * work.frozen / work.ranks
     if work.exact and "gradients" not in SHARDED[stage]:
         total["gradients"] += stored * work.parameters / work.ranks  # The accumulator of the ordered sum.
     return total
@@ -62,8 +66,13 @@ def passes_per_step(stage: str, work: Workload) -> int:
 
 def bytes_sent_per_step(stage: str, work: Workload) -> float:
     """Each pass sends Ψ(N − 1)/N elements from every rank."""
-    elements = work.parameters * (work.ranks - 1) / work.ranks
-    return passes_per_step(stage, work) * elements * STORAGE_BYTES[work.precision]
+    stored = STORAGE_BYTES[work.precision]
+    moved = passes_per_step(stage, work) * work.parameters * stored
+    if "parameters" in SHARDED[stage]:
+        moved += 2 * work.rounds * work.frozen * stored
+    if "optimizer" in SHARDED[stage]:
+        moved += work.gathered * max(stored, 4)
+    return moved * (work.ranks - 1) / work.ranks
 
 
 def communication_seconds(stage: str, work: Workload, units: int, bandwidth: float, latency: float) -> float:

@@ -13,6 +13,7 @@ from minitrain.nn.grouped_query import GroupedQueryAttention
 from minitrain.nn.kv_cache import KVCache
 from minitrain.nn.layer import Context, Layer, SplitRule
 from minitrain.nn.linear import Flatten, Linear
+from minitrain.nn.lora import add_lora, merge_lora
 from minitrain.nn.losses import LogSoftmax, cross_entropy, nll, token_cross_entropy
 from minitrain.nn.normalization import BatchNorm, LayerNorm, RMSNorm
 from minitrain.nn.parameter import Parameter
@@ -49,10 +50,12 @@ __all__ = [
     "SplitRule",
     "SwiGLU",
     "Unembedding",
+    "add_lora",
     "check_gradients",
     "check_loss",
     "cross_entropy",
     "init",
+    "merge_lora",
     "nll",
     "token_cross_entropy",
 ]

@@ -162,15 +162,22 @@ class Layer:
         for buffer in self.named_buffers().values():
             buffer.frozen = True
 
+    def reset_parameters(self) -> None:
+        """Have the next Engine start from the initialisers, whatever `data` holds or another Engine has learned."""
+        for tensor in (*self.named_parameters().values(), *self.named_buffers().values()):
+            tensor.trained = False
+            tensor.ignore_data()
+
     def initialize(self, seed: int = 0, dtype: DTypeLike = np.float32) -> None:
         """Give every parameter its values and a zero gradient, for use without an Engine."""
+        self.reset_parameters()
         self.prepare(dtype)
         for parameter in self.named_parameters().values():
             parameter.data = parameter.initial_value(seed).astype(dtype, order="C")
             parameter.grad = np.zeros(parameter.shape, dtype)
 
     def prepare(self, dtype: DTypeLike) -> None:
-        """Name everything, since names key the randomness, and reset the buffers."""
+        """Name everything, since names key the randomness, and give the buffers their starting values."""
         refuse_hidden_parameters(self, self.named_parameters().values())
         for name, layer in self.named_layers().items():
             layer.name = name
@@ -178,7 +185,7 @@ class Layer:
             parameter.name = name
         for name, buffer in self.named_buffers().items():
             buffer.name = name
-            buffer.data = np.full(buffer.data.shape, buffer.initial, dtype)
+            buffer.restart(dtype)
 
     def __repr__(self) -> str:
         """The number of parameters, then a line for each layer, with its settings and its tensors' shapes."""
@@ -247,6 +254,11 @@ def _outline(layer: Layer, path: str, seen: dict[int, str]) -> list[str]:
         else:
             settings |= {"momentum": repr(member.momentum), "debias": repr(member.debias)}
     return [call(type(layer).__name__, settings), *(f"  {line}" for line in lines)]
+
+
+def is_under(name: str, part: str) -> bool:
+    """Whether a dotted name is that of `part` or of something in it. The part "" is the whole model."""
+    return not part or name == part or name.startswith(f"{part}.")
 
 
 def is_plain(layer: Layer, kind: type[Layer]) -> bool:

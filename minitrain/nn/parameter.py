@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array
@@ -13,16 +14,35 @@ from minitrain.nn.init import Initializer
 from minitrain.randomness import generator
 
 
-class Parameter:
+class Tensor:
+    """What both kinds share: values that are put in `data` before an Engine is made are where training starts."""
+
+    data: Array
+    name = ""
+    frozen = False
+    trained = False  # Whether an Engine holds values for it that a new Engine would not start from.
+    _not_a_start: Array | None = None
+
+    @property
+    def start(self) -> Array | None:
+        data: Array | None = vars(self).get("data")
+        return None if data is self._not_a_start else data
+
+    def ignore_data(self) -> None:
+        """Note that the present `data` is not the user's choice of a start: it is an Engine's, say."""
+        self._not_a_start = vars(self).get("data")
+
+
+class Parameter(Tensor):
     """A weight tensor, declared by shape and initialiser.
 
     It holds no memory of its own. `data` and `grad` are attached by `Layer.initialize` or, in training,
     are views of a flat buffer that ZeRO attaches and takes away again. So read them afresh in every
-    forward and backward. A frozen parameter is never updated; `decay=False` exempts it from weight decay.
+    forward and backward. A frozen parameter is never updated, and nobody reads its `grad`. `decay=False`
+    exempts it from weight decay.
     PyTorch's tensor is `data.transpose(torch_axes)`; without `torch_axes` it is taken to be the same.
     """
 
-    data: Array
     grad: Array
 
     def __init__(
@@ -44,7 +64,6 @@ class Parameter:
         self.init = init
         self.frozen = frozen
         self.decay = decay
-        self.name = ""
         self._has_warned = False
 
     def __repr__(self) -> str:
@@ -57,16 +76,16 @@ class Parameter:
             raise UsageError(f"the initialiser of {self.name} returned nothing")
         mismatch = f"the initialiser of {self.name} returned shape {np.shape(values)}, not {self.shape}"
         try:
-            whole = np.broadcast_to(values, self.shape)
+            filled = np.broadcast_to(values, self.shape)
         except ValueError:
             raise UsageError(mismatch) from None
         if np.shape(values) not in ((), self.shape) and not self._has_warned:
             self._has_warned = True
             warn(f"{mismatch}; its values are repeated to fill the parameter")
-        return whole
+        return filled
 
 
-class RunningAverage:
+class RunningAverage(Tensor):
     """A buffer that follows a statistic of the batches, such as BatchNorm's mean.
 
     A layer's backward leaves the micro-batch's value in `observed`. The engine averages that over the
@@ -77,10 +96,16 @@ class RunningAverage:
         self.initial = initial
         self.momentum = plain(momentum)
         self.debias = debias
-        self.name = ""
-        self.data: Array = np.full(size, initial)
-        self.frozen = False
+        self.data = np.full(size, initial)
         self.observations: deque[Array] = deque(maxlen=2)  # Enough to tell one use of the layer from several.
+
+    def restart(self, dtype: DTypeLike) -> None:
+        """A new array in `dtype`, with the user's values if there are any, and otherwise the initial one."""
+        if self.start is not None:
+            self.data = np.array(self.start, dtype)
+        else:
+            self.data = np.full(self.data.shape, self.initial, dtype)
+            self.ignore_data()
 
     @property
     def observed(self) -> Array:

@@ -1,7 +1,9 @@
-"""Optimisers, schedules and loss scaling. All are elementwise, so they work on any slice of the weights."""
+"""Optimisers, groups of parameters, schedules and loss scaling."""
 
 from minitrain.optim.adam import Adam, AdamW
+from minitrain.optim.groups import Group, Grouped
+from minitrain.optim.muon import Muon
 from minitrain.optim.optimizer import Optimizer
 from minitrain.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Group", "Grouped", "Muon", "Optimizer"]

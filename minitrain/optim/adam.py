@@ -7,6 +7,7 @@ from minitrain.optim.optimizer import Optimizer
 
 
 class Adam(Optimizer):
+    elementwise = True
     state_names = ("m", "v")
 
     def __init__(
@@ -47,6 +48,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    elementwise = True
+
     def __init__(
         self, weight_decay: float = 1e-2, *, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8
     ) -> None:

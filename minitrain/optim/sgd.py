@@ -5,6 +5,8 @@ from minitrain.optim.optimizer import Optimizer
 
 
 class SGD(Optimizer):
+    elementwise = True
+
     def __init__(self, momentum: float = 0.0, *, nesterov: bool = False) -> None:
         self.momentum = momentum
         self.nesterov = nesterov

@@ -34,8 +34,8 @@ def sum_of_squares(pieces: Callable[[], Iterable[Array]], comm: Communicator) ->
     halves = np.zeros(2, np.int64)
     for piece in pieces():
         squares = np.square(piece.astype(np.float64) * 2.0**shift)
-        whole = np.floor(squares)
-        fraction = np.rint((squares - whole) * 2.0**_HALF_BITS)
-        halves += whole.sum(dtype=np.int64), fraction.sum(dtype=np.int64)
+        integer = np.floor(squares)
+        fraction = np.rint((squares - integer) * 2.0**_HALF_BITS)
+        halves += integer.sum(dtype=np.int64), fraction.sum(dtype=np.int64)
     high, low = (int(half) for half in comm.all_reduce(halves))
     return float(np.ldexp(float((high << _HALF_BITS) + low), -2 * shift - _HALF_BITS))

@@ -1,6 +1,6 @@
-"""Hide communication behind compute, without touching the stages or a single bit.
+"""Hide communication behind compute, without touching the ZeRO stages or a single bit.
 
-The stages are handed a stand-in for their Communicator that runs collectives on a second thread, in the
+Each is handed a stand-in for its Communicator that runs collectives on a second thread, in the
 order they were asked for. BLAS and MPI both release the GIL, so the two threads really do run together.
 Nobody reads a reduction's result before the backward pass ends, so it need not be waited for; and when
 ZeRO-3 gathers one unit, the next unit's gather is started behind it. The price is up to two more units'
@@ -17,16 +17,15 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
-from minitrain.parallel.sharded_model import ShardedModel
-from minitrain.parallel.tied_weights import with_inner
+from minitrain.parallel.sharded_model import ShardedModel, with_inner
 from minitrain.parallel.unit import Unit
-from minitrain.parallel.zero_stage import Stage
+from minitrain.parallel.zero_stage import ZeroStage
 
 _MOST_IN_FLIGHT = 2  # Each may be keeping a whole unit's gradient alive.
 
 
 class Background:
-    """The collectives that stages use. One that is given an `out` returns before it has finished."""
+    """The collectives that the ZeRO stages use. One that is given an `out` returns before it has finished."""
 
     def __init__(self, comm: Communicator) -> None:
         self.rank = comm.rank
@@ -52,9 +51,9 @@ class Background:
         self._prefetched = self._submit(self._comm.all_gather, self._upcoming[0]) if self._upcoming else None
         return gather.result()
 
-    def announce(self, stages: Iterable[Stage]) -> None:
+    def announce(self, units: Iterable[ZeroStage]) -> None:
         """The order in which the coming pass visits the units, in case it gathers them."""
-        self._upcoming = deque(stage.parameters for stage in stages)
+        self._upcoming = deque(unit.parameters for unit in units)
 
     def finish(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:
@@ -77,11 +76,11 @@ class OverlappedModel(ShardedModel):
         super().__init__(units, stage, cast(Communicator, self._background), exact)
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, list[Cache]]:
-        self._background.announce(self.all_stages)
+        self._background.announce(self.all_units)
         return super().forward(x, context)
 
     def backward(self, dy: Array | None, caches: list[Cache], *, last: bool) -> Array | None:
-        self._background.announce(inner for stage in reversed(self.stages) for inner in with_inner(stage))
+        self._background.announce(inner for unit in reversed(self.units) for inner in with_inner(unit))
         dx = super().backward(dy, caches, last=last)
         self._background.finish()
         return dx

@@ -1,15 +1,17 @@
-"""A model as a chain of units, each wrapped in the same stage."""
+"""A model as a chain of units, each wrapped in the same ZeRO stage."""
 
 import copy
 import importlib
 from collections.abc import Sequence
 
 from minitrain.comm import Communicator
-from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
-from minitrain.parallel.tied_weights import staged, with_inner
+from minitrain.meter.meter import Meter
+from minitrain.nn.arrays import Array, Cache, DType
+from minitrain.nn.layer import Context, Layer
+from minitrain.nn.parameter import Parameter
+from minitrain.parallel.frozen import Frozen
 from minitrain.parallel.unit import Unit
-from minitrain.parallel.zero_stage import Stage
+from minitrain.parallel.zero_stage import ZeroStage
 
 STAGES = {"ddp": "DDP", "zero1": "Zero1", "zero2": "Zero2", "zero3": "Zero3"}  # Module and class.
 
@@ -18,44 +20,97 @@ class ShardedModel:
     """Every method is collective: all ranks call it, those without a micro-batch passing None."""
 
     def __init__(self, units: Sequence[Unit], stage: str, comm: Communicator, exact: bool = False) -> None:
-        kind = getattr(importlib.import_module(f"minitrain.parallel.{stage}"), STAGES[stage])
-        self.stages: list[Stage] = [staged(unit, lambda unit: kind(unit, comm, exact)) for unit in units]
-        # The same list, unless weights are tied: then some stages run others inside them.
-        self.all_stages = [inner for stage in self.stages for inner in with_inner(stage)]
+        self._stage, self._exact = stage, exact
+        self.units = [self._wrapped(unit, comm) for unit in units]
+        # The same list, unless some units run others inside them.
+        self.all_units = [inner for unit in self.units for inner in with_inner(unit)]
+        self.experts: list[ZeroStage] = []
+
+    def add_expert(self, unit: Unit, replicas: Communicator) -> ZeroStage:
+        """Wrap a unit that only the ranks of `replicas` have. It is updated with the others, but its layer runs it."""
+        wrapped = self._wrapped(unit, replicas)
+        for inner in with_inner(wrapped):
+            inner.unit.replicas = replicas
+            self.experts.append(inner)
+        return wrapped
 
     def zero_gradients(self) -> None:
-        for stage in self.all_stages:
-            stage.zero_gradients()
+        for unit in self.all_units + self.experts:
+            unit.zero_gradients()
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, list[Cache]]:
         caches = []
-        for stage in self.stages:
-            x, cache = stage.forward(x, context)
+        for unit in self.units:
+            x, cache = unit.forward(x, context)
             if context.training:
                 caches.append(cache)
         return x, caches
 
     def backward(self, dy: Array | None, caches: list[Cache], *, last: bool) -> Array | None:
         """Returns dx. Empties `caches`, freeing activations as it goes. The `last` micro-batch ends in the sum."""
-        for stage in reversed(self.stages):
-            dy = stage.backward(dy, caches.pop())
+        for unit in reversed(self.units):
+            dy = unit.backward(dy, caches.pop())
             if last:
-                stage.before_update()
+                unit.before_update()
         return dy
 
     def before_update(self, *, after_last: bool) -> None:
-        """Sum over the ranks whatever a backward pass that knew itself the last has not."""
-        for stage in reversed(self.stages):
-            for remaining in with_inner(stage)[after_last:]:
+        """Sum the gradients over the ranks. `after_last` says that `backward` has summed the outermost units'."""
+        for unit in reversed(self.units):
+            for remaining in with_inner(unit)[after_last:]:
                 remaining.before_update()
+        for expert in self.experts:
+            expert.before_update()
 
     def after_update(self) -> None:
-        for stage in self.all_stages:
-            stage.after_update()
+        for unit in self.all_units + self.experts:
+            unit.after_update()
 
     def part(self, units: slice) -> "ShardedModel":
         """Some of the units, such as one pipeline stage's, as a model of their own."""
         part = copy.copy(self)
-        part.stages = self.stages[units]
-        part.all_stages = [inner for stage in part.stages for inner in with_inner(stage)]
+        part.units = self.units[units]
+        part.all_units = [inner for unit in part.units for inner in with_inner(unit)]
         return part
+
+    def _wrapped(self, unit: Unit, comm: Communicator) -> ZeroStage:
+        if isinstance(unit, OuterUnit) and unit.inner.layout.parameters:
+            unit.wrapped_inner = self._wrapped(unit.inner, comm)
+        if unit.frozen:
+            return Frozen(unit, comm, sharded=self._stage == "zero3")
+        module = importlib.import_module(f"minitrain.parallel.{self._stage}")
+        wrapped: ZeroStage = getattr(module, STAGES[self._stage])(unit, comm, self._exact)
+        return wrapped
+
+
+class OuterUnit(Unit):
+    """A further flat buffer for the layers of an `inner` unit.
+
+    Parameters can share a buffer only if they are treated alike: not trained with frozen ones, say.
+    """
+
+    def __init__(self, name: str, parameters: list[Parameter], inner: Unit, ranks: int) -> None:
+        super().__init__(name, inner.layer, ranks, inner.dtype, inner.meter, parameters)
+        self.inner = inner
+        self.wrapped_inner: ZeroStage | None = None  # Stays None if the inner unit has no parameters left.
+
+    def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:
+        return (self.wrapped_inner or self.inner).forward(x, context)
+
+    def backward(self, dy: Array | None, cache: Cache) -> Array | None:
+        return (self.wrapped_inner or self.inner).backward(dy, cache)
+
+
+def unit_for(
+    name: str, layer: Layer, parameters: list[Parameter], ranks: int, dtype: DType, meter: Meter
+) -> Unit:
+    """A unit for these parameters of the layer. If only some are frozen, it holds the others, around theirs."""
+    frozen, trained = [p for p in parameters if p.frozen], [p for p in parameters if not p.frozen]
+    unit = Unit(name, layer, ranks, dtype, meter, frozen or trained)
+    return OuterUnit(name, trained, unit, ranks) if frozen and trained else unit
+
+
+def with_inner(outer: ZeroStage) -> list[ZeroStage]:
+    """A wrapped unit and those that run inside it, outermost first."""
+    inner = outer.unit.wrapped_inner if isinstance(outer.unit, OuterUnit) else None
+    return [outer, *with_inner(inner)] if inner else [outer]

@@ -1,7 +1,10 @@
-"""The update of a sharded model. Each rank works on what it owns; only two scalars need the others."""
+"""The update of a sharded model. Each rank updates what it owns.
+
+With an elementwise optimiser, only two scalars need the other ranks. For any other, the tensors are gathered.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,73 +14,119 @@ from minitrain.comm.mesh import Mesh
 from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import widen
 from minitrain.nn.parameter import Parameter
-from minitrain.optim import Optimizer
 from minitrain.optim.ema import update_average
+from minitrain.optim.optimizer import Rule
 from minitrain.parallel.gradient_norm import largest_magnitude, sum_of_squares
 from minitrain.parallel.sharded_model import ShardedModel
 from minitrain.parallel.slicing import SplitParameter
 from minitrain.parallel.state import UnitState
 from minitrain.parallel.tied_weights import is_first_copy
-from minitrain.parallel.unit import Unit
 
 
 class ShardedOptimizer:
-    """`l2` adds l2·½Σw² to the loss, over the weights that decay. `ema` is the average's decay, or 0."""
+    """`rules` has each parameter that is not frozen, by name.
+
+    `l2` adds l2·½Σw² to the loss, over the weights that decay. `ema` is the average's decay, or 0.
+    """
 
     def __init__(
-        self, model: ShardedModel, rule: Optimizer, mesh: Mesh, *, l2: float = 0.0, ema: float = 0.0
+        self, model: ShardedModel, rules: Mapping[str, Rule], mesh: Mesh, *, l2: float = 0.0, ema: float = 0.0
     ) -> None:
         self.model = model
-        self.rule = rule
-        self.comm = mesh.world
+        self.rules = rules
+        self.mesh = mesh
         self.l2 = l2
         self.ema = ema
-        names = (*rule.state_names, "ema") if ema else rule.state_names
-        self.array_names = ("weights", *names)
+        self._world = mesh.world.with_own_counters()  # Scalars are no part of the model's traffic.
         self.units = [
-            UnitState(stage, names, mesh.data, partial(_counts, stage.unit, mesh))
-            for stage in model.all_stages
+            UnitState(wrapped, self.state_names, wrapped.unit.replicas or mesh.sharding)
+            for wrapped in model.all_units + model.experts
+        ]
+        trained = [unit for unit in self.units if not unit.zero_stage.unit.frozen]
+        self._blocks = {
+            unit: list(unit.blocks(unit.zero_stage.owned, lambda p: (rules[p.name], p.decay)))
+            for unit in trained
+        }
+        # For sums over the model. Even where all ranks own everything, each value must be counted once.
+        self._blocks_to_count = [
+            (unit, block, parameter.decay)
+            for unit in trained
+            for block, parameter in unit.blocks(
+                unit.layout.shard(unit.comm.rank), partial(self._counted, unit)
+            )
         ]
 
-    def publish(self) -> None:
+    def state_names(self, name: str) -> tuple[str, ...]:
+        """The arrays that are kept for a parameter besides its weights."""
+        if name not in self.rules:
+            return ()
+        return (*self.rules[name].optimizer.state_names, *["ema"] * bool(self.ema))
+
+    def update(self, *, lr: float, count: int, loss_scale: float = 1.0, clip: float = 1.0) -> None:
+        for unit, blocks in self._blocks.items():
+            self._update_whole_tensors(unit, lr, count, loss_scale, clip)
+            for block, parameter in blocks:
+                (optimizer, lr_scale), decay = self.rules[parameter.name], parameter.decay
+                weights = unit.weights[block]
+                if optimizer.elementwise:
+                    gradient = self._gradient(unit, block, decay, loss_scale, clip)
+                    state = {
+                        array: unit.view(array, parameter.name, block) for array in optimizer.state_names
+                    }
+                    optimizer.update(weights, gradient, state, lr=lr * lr_scale, count=count, decay=decay)
+                if self.ema:
+                    update_average(unit.arrays["ema"][block], weights, self.ema)
+
+    def _update_whole_tensors(
+        self, unit: UnitState, lr: float, count: int, loss_scale: float, clip: float
+    ) -> None:
+        """Every rank that owns some of a tensor updates all of it, to the same bits, and keeps its own part."""
+        parameters = [p for p in unit.layout.parameters if not self.rules[p.name].optimizer.elementwise]
+        if not parameters:
+            return
+        gradients = unit.gather(self.owned_gradient(unit, loss_scale, clip), unit.comm)
+        needed = {array for p in parameters for array in self.rules[p.name].optimizer.state_names}
+        gathered = {
+            array: unit.gather(unit.owned(array), unit.comm) for array in ("weights", *sorted(needed))
+        }
+        for parameter in parameters:
+            if (name := parameter.name) not in unit.parts:
+                continue
+            optimizer, lr_scale = self.rules[name]
+            gradient = self._joined(parameter, gradients[name])
+            weights = self._joined(parameter, gathered["weights"][name])
+            state = {array: self._joined(parameter, gathered[array][name]) for array in optimizer.state_names}
+            optimizer.update(weights, gradient, state, lr=lr * lr_scale, count=count, decay=parameter.decay)
+            for array, tensor in {"weights": weights, **state}.items():
+                unit.put(
+                    array,
+                    name,
+                    parameter.share_of(tensor) if isinstance(parameter, SplitParameter) else tensor,
+                )
+
+    def publish(self, *, frozen_too: bool = False) -> None:
         """Bring the master weights into use."""
-        for unit in self.units:
+        for unit in self.units if frozen_too else self._blocks:
             unit.publish()
         self.model.after_update()
 
     def penalty(self) -> float:
         """The L2 term of the loss."""
-
-        def decaying() -> Iterator[Array]:
-            for unit in self.units:
-                yield from (unit.arrays["weights"][block] for block, decay in unit.blocks_to_count if decay)
-
-        return self.l2 * sum_of_squares(decaying, self.comm) / 2
+        decaying = [unit.weights[block] for unit, block, decay in self._blocks_to_count if decay]
+        return self.l2 * sum_of_squares(lambda: decaying, self._world) / 2
 
     def gradients_are_finite(self, loss_scale: float) -> bool:
         """The same answer on every rank, wherever the overflow was."""
-        return math.isfinite(largest_magnitude(self._gradient_pieces(loss_scale), self.comm))
+        return math.isfinite(largest_magnitude(self._gradient_pieces(loss_scale), self._world))
 
     def gradient_norm(self, loss_scale: float) -> float:
-        return math.sqrt(sum_of_squares(lambda: self._gradient_pieces(loss_scale), self.comm))
+        return math.sqrt(sum_of_squares(lambda: self._gradient_pieces(loss_scale), self._world))
 
-    def update(self, *, lr: float, count: int, loss_scale: float = 1.0, clip: float = 1.0) -> None:
-        for unit in self.units:
-            for block, decay in unit.blocks:
-                gradient = self._gradient(unit, block, decay, loss_scale)
-                if clip != 1:
-                    gradient = gradient * clip
-                weights = unit.arrays["weights"][block]
-                state = {name: unit.arrays[name][block] for name in self.rule.state_names}
-                self.rule.update(weights, gradient, state, lr=lr, count=count, decay=decay)
-                if self.ema:
-                    update_average(unit.arrays["ema"][block], weights, self.ema)
-
-    def owned_gradient(self, unit: UnitState, loss_scale: float) -> Array:
-        """What the update is about to use, before clipping. Frozen parameters have zeros."""
-        owned = np.zeros_like(unit.arrays["weights"])
-        for block, decay in unit.blocks:
-            owned[block] = self._gradient(unit, block, decay, loss_scale)
+    def owned_gradient(self, unit: UnitState, loss_scale: float, clip: float = 1.0) -> Array:
+        """What the update is about to use. Frozen parameters have zeros."""
+        owned = np.zeros_like(unit.weights)
+        for block, parameter in self._blocks.get(unit, ()):
+            owned[block] = self._gradient(unit, block, parameter.decay, loss_scale, clip)
         return owned
 
     @contextmanager
@@ -90,26 +139,28 @@ class ShardedOptimizer:
             self._swap_in_average()
 
     def _swap_in_average(self) -> None:
-        for unit in self.units:
-            weights, average = unit.arrays["weights"], unit.arrays["ema"]
-            weights[...], average[...] = average, weights.copy()
+        for unit in self._blocks:
+            unit.weights[...], unit.arrays["ema"][...] = unit.arrays["ema"], unit.weights.copy()
         self.publish()
 
-    def _gradient(self, unit: UnitState, block: slice, decay: bool, loss_scale: float) -> Array:
-        """The loss's true gradient: at master precision, without the loss scale, with the L2 term."""
-        gradient = widen(unit.stage.gradients[block])
+    def _gradient(self, unit: UnitState, block: slice, decay: bool, loss_scale: float, clip: float) -> Array:
+        """The loss's true gradient: at master precision, without the loss scale, with the L2 term. Times `clip`."""
+        gradient = widen(unit.zero_stage.gradients[block])
         if loss_scale != 1:
             gradient = gradient / loss_scale
         if self.l2 and decay:
-            gradient = gradient + self.l2 * unit.arrays["weights"][block]
-        return gradient
+            gradient = gradient + self.l2 * unit.weights[block]
+        return gradient if clip == 1 else gradient * clip
 
     def _gradient_pieces(self, loss_scale: float) -> Iterator[Array]:
-        for unit in self.units:
-            for block, decay in unit.blocks_to_count:
-                yield self._gradient(unit, block, decay, loss_scale)
+        for unit, block, decay in self._blocks_to_count:
+            yield self._gradient(unit, block, decay, loss_scale, clip=1)
 
+    def _counted(self, unit: UnitState, parameter: Parameter) -> bool | None:
+        """Whether it decays, or None if another copy counts in its place: a tied one, or another tensor rank's."""
+        is_first = isinstance(parameter, SplitParameter) or self.mesh.tensor.rank == 0
+        return parameter.decay if is_first and is_first_copy(unit.zero_stage.unit) else None
 
-def _counts(unit: Unit, mesh: Mesh, parameter: Parameter) -> bool:
-    """In the norm and the L2 term, a tied parameter counts once, and so does one that is replicated."""
-    return is_first_copy(unit) and (isinstance(parameter, SplitParameter) or mesh.tensor.rank == 0)
+    def _joined(self, parameter: Parameter, share: Array) -> Array:
+        """A tensor from all tensor-parallel ranks' shares. Collective."""
+        return parameter.whole_of(share, self.mesh.tensor) if isinstance(parameter, SplitParameter) else share

@@ -8,67 +8,98 @@ from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import is_half, narrow
 from minitrain.nn.parameter import Parameter
-from minitrain.parallel.zero_stage import Stage
+from minitrain.parallel.frozen import Frozen
+from minitrain.parallel.zero_stage import ZeroStage
 
 # An update makes a dozen passes over its arrays. In blocks of this many elements they stay in the cache.
 _BLOCK = 1 << 17
 
 
 class UnitState:
-    """`arrays` has "weights" and each of `names`, all as long as the stage's `owned` slice.
+    """An `array` is "weights", or one that `state_names` gives for a parameter's name, such as Adam's "m".
 
-    In mixed precision "weights" is a float32 master copy; otherwise it is the stage's own parameters.
-    Sums over the model leave out a parameter unless it `counts` here: another unit or rank has a copy that does.
+    In mixed precision "weights" is a float32 master copy; otherwise it is the ZeRO stage's own parameters. Any
+    other array is as long, less the parameters that have no use for it. `comm` is the ranks that share the unit.
     """
 
     def __init__(
-        self, stage: Stage, names: Sequence[str], comm: Communicator, counts: Callable[[Parameter], bool]
+        self, zero_stage: ZeroStage, state_names: Callable[[str], Sequence[str]], comm: Communicator
     ) -> None:
-        self.stage = stage
-        self.layout = stage.unit.layout
-        self._comm = comm
-        mixed = is_half(stage.unit.dtype)
-        self.dtype = np.dtype(np.float32) if mixed else stage.unit.dtype
-        self.arrays = {"weights": stage.parameters}
-        for name in ("weights", *names) if mixed else names:
-            self.arrays[name] = comm.meter.zeros("optimizer", len(stage.parameters), self.dtype)
-        # For each parameter that this rank owns some of: where that lies in it, and in the owned arrays.
+        self.zero_stage = zero_stage
+        self.comm = comm
+        unit, owned = zero_stage.unit, zero_stage.owned
+        self.layout = unit.layout
+        # For each parameter that this rank owns some of: where that lies in its tensor, and in "weights".
         spans = dict(zip(self.layout.parameters, self.layout.spans, strict=True))
         self.parts = {
-            parameter.name: (_shifted(part, spans[parameter].start), _shifted(part, stage.owned.start))
-            for parameter, part in self.layout.overlaps(stage.owned)
+            parameter.name: (_shifted(part, spans[parameter].start), _shifted(part, owned.start))
+            for parameter, part in self.layout.overlaps(owned)
         }
-        self.blocks = list(self._blocks(stage.owned, lambda parameter: True))
-        # For sums over the model. Even where all ranks own everything, each value must be counted once.
-        self.blocks_to_count = list(self._blocks(self.layout.shard(comm.rank), counts))
 
-    def put(self, array: str, name: str, tensor: Array) -> None:
-        """Keep the owned part of a whole tensor, one of those in `parts`."""
-        in_tensor, in_owned = self.parts[name]
-        self.arrays[array][in_owned] = tensor.reshape(-1)[in_tensor]
+        self.weights = zero_stage.parameters
+        if is_half(unit.dtype):  # Frozen weights have a master copy too, so that they are saved unrounded.
+            kind = "parameters" if unit.frozen else "optimizer"
+            self.weights = comm.meter.zeros(kind, len(self.weights), np.dtype(np.float32))
+        self.arrays = {"weights": self.weights}
+        self._left_out: dict[
+            tuple[str, str], int
+        ] = {}  # The elements that an array skips before a parameter.
+        for array in dict.fromkeys(array for p in self.layout.parameters for array in state_names(p.name)):
+            left_out = 0
+            for name, (_, part) in self.parts.items():
+                if array in state_names(name):
+                    self._left_out[array, name] = left_out
+                else:
+                    left_out += part.stop - part.start
+            self.arrays[array] = comm.meter.zeros(
+                "optimizer", len(self.weights) - left_out, self.weights.dtype
+            )
 
-    def publish(self) -> None:
-        """Round the master weights into the stage's parameters."""
-        if self.arrays["weights"] is not self.stage.parameters:
-            self.stage.parameters[...] = narrow(self.arrays["weights"], self.stage.unit.dtype)
+    def blocks(self, part: slice, kind: Callable[[Parameter], object]) -> Iterator[tuple[slice, Parameter]]:
+        """Cut `part` of the flat buffer into (positions in "weights", a parameter that stands for all there).
 
-    def gather(self, owned_part: Array) -> dict[str, Array]:
-        """Whole, unpadded tensors by name from every rank's part. Collective; they may be live views."""
-        flat = owned_part if len(owned_part) == self.layout.size else self._comm.all_gather(owned_part)
+        Neighbours of the same `kind` may share a block. Padding is left out, and so are those of kind None.
+        """
+        runs: list[tuple[int, int, Parameter]] = []
+        for parameter, span in self.layout.overlaps(part):
+            span = _shifted(span, self.zero_stage.owned.start)
+            if kind(parameter) is not None:
+                continues = runs and runs[-1][1] == span.start and kind(runs[-1][2]) == kind(parameter)
+                runs.append((runs.pop()[0] if continues else span.start, span.stop, parameter))
+        for start, stop, parameter in runs:
+            for block in range(start, stop, _BLOCK):
+                yield slice(block, min(block + _BLOCK, stop)), parameter
+
+    def view(self, array: str, name: str, block: slice) -> Array:
+        """The values of `array` for a block of "weights" that the parameter `name` stands for."""
+        return self.arrays[array][_shifted(block, self._left_out.get((array, name), 0))]
+
+    def owned(self, array: str) -> Array:
+        """`array` laid out like "weights", with zeros for the parameters that do not use it."""
+        if len(self.arrays[array]) == len(self.weights):
+            return self.arrays[array]
+        filled = np.zeros_like(self.weights)
+        for name, (_, part) in self.parts.items():
+            if (array, name) in self._left_out:
+                filled[part] = self.view(array, name, part)
+        return filled
+
+    def gather(self, owned: Array, comm: Communicator) -> dict[str, Array]:
+        """Unpadded tensors by name, from every rank's `owned` part. Collective; they may be live views."""
+        flat = owned if len(owned) == self.layout.size else comm.all_gather(owned)
         return {p.name: view for p, view in zip(self.layout.parameters, self.layout.views(flat), strict=True)}
 
-    def _blocks(self, part: slice, wanted: Callable[[Parameter], bool]) -> Iterator[tuple[slice, bool]]:
-        """(positions in the owned arrays, whether they decay) for all of `part` but frozen weights and padding."""
-        runs: list[tuple[int, int, bool]] = []
-        for parameter, span in self.layout.overlaps(part):
-            if parameter.frozen or not wanted(parameter):
-                continue
-            span = _shifted(span, self.stage.owned.start)
-            continues = runs and runs[-1][1:] == (span.start, parameter.decay)
-            runs.append((runs.pop()[0] if continues else span.start, span.stop, parameter.decay))
-        for start, stop, decay in runs:
-            for block in range(start, stop, _BLOCK):
-                yield slice(block, min(block + _BLOCK, stop)), decay
+    def put(self, array: str, name: str, tensor: Array) -> None:
+        """The inverse of `gather`: keep the owned part of a tensor, one of those in `parts`."""
+        in_tensor, in_weights = self.parts[name]
+        self.view(array, name, in_weights)[...] = tensor.reshape(-1)[in_tensor]
+
+    def publish(self) -> None:
+        """Round the master weights into the ZeRO stage's parameters."""
+        if self.weights is not self.zero_stage.parameters:
+            self.zero_stage.parameters[...] = narrow(self.weights, self.zero_stage.unit.dtype)
+        if isinstance(self.zero_stage, Frozen):
+            self.zero_stage.after_load(self.comm.with_own_counters())
 
 
 def _shifted(part: slice, origin: int) -> slice:

@@ -6,7 +6,7 @@ and every copy makes the same update. So they stay equal, and no weight is ever 
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,31 +16,29 @@ from minitrain.comm.messages import Message
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
 from minitrain.nn.parameter import Parameter
+from minitrain.parallel.sharded_model import OuterUnit
 from minitrain.parallel.unit import Unit
-from minitrain.parallel.zero_stage import Stage
+from minitrain.parallel.zero_stage import ZeroStage
 
 
-class TiedCopy(Unit):
-    """A unit around another, to which it lends its copy of the `tied` parameters while that computes."""
+class TiedCopy(OuterUnit):
+    """Lends its copy of the `tied` parameters to the inner unit while that computes."""
 
     def __init__(
-        self, tied: list[Parameter], inner: Unit, ranks: int, is_first: bool, homes: set[int]
+        self, tied: list[Parameter], inner: Unit, ranks: int, is_first: bool, homes: list[int]
     ) -> None:
-        name = f"{tied[0].name} in {inner.name}"
-        super().__init__(name, inner.layer, ranks, inner.dtype, inner.meter, [copy.copy(p) for p in tied])
+        super().__init__(f"{tied[0].name} in {inner.name}", [copy.copy(p) for p in tied], inner, ranks)
         self.tied = tied
         self.is_first = is_first
-        self.homes = homes  # The pipeline stages that have a copy.
-        self.inner = inner
-        self.inner_stage: Stage | None = None  # Stays None if all of the inner unit's weights are tied.
+        self.homes = homes  # The pipeline rank of each copy, in the model's order.
 
     def forward(self, x: Array | None, context: Context) -> tuple[Array | None, Cache]:
         with self._lending("data"):
-            return (self.inner_stage or self.inner).forward(x, context)
+            return super().forward(x, context)
 
     def backward(self, dy: Array | None, cache: Cache) -> Array | None:
         with self._lending("data"), self._lending("grad"):
-            return (self.inner_stage or self.inner).backward(dy, cache)
+            return super().backward(dy, cache)
 
     @contextmanager
     def _lending(self, attribute: str) -> Iterator[None]:
@@ -51,36 +49,24 @@ class TiedCopy(Unit):
             delattr(parameter, attribute)
 
 
-def staged(unit: Unit, make_stage: Callable[[Unit], Stage]) -> Stage:
-    """The unit in a stage, and likewise the units inside it."""
-    if isinstance(unit, TiedCopy) and unit.inner.layout.parameters:
-        unit.inner_stage = staged(unit.inner, make_stage)
-    return make_stage(unit)
-
-
-def with_inner(stage: Stage) -> list[Stage]:
-    inner = stage.unit.inner_stage if isinstance(stage.unit, TiedCopy) else None
-    return [stage, *with_inner(inner)] if inner else [stage]
-
-
 def is_first_copy(unit: Unit) -> bool:
     return not isinstance(unit, TiedCopy) or unit.is_first
 
 
-def add_tied_gradients(stages: Sequence[Stage], pipeline: Communicator) -> None:
+def add_tied_gradients(units: Sequence[ZeroStage], pipeline: Communicator) -> None:
     """Give every copy the sum of all copies' gradients, added in the model's order."""
     copies: dict[str, list[Array]] = {}
-    homes: dict[str, set[int]] = {}
-    for stage in stages:
-        if isinstance(unit := stage.unit, TiedCopy):
-            copies.setdefault(unit.tied[0].name, []).append(stage.gradients)
+    homes: dict[str, list[int]] = {}
+    for zero_stage in units:
+        if isinstance(unit := zero_stage.unit, TiedCopy) and not unit.frozen:
+            copies.setdefault(unit.tied[0].name, []).append(zero_stage.gradients)
             homes[unit.tied[0].name] = unit.homes
     for name, own in sorted(copies.items()):
-        total, *others = (
-            gradient
-            for home in sorted(homes[name])
-            for gradient in (own if home == pipeline.rank else _swapped(own, home, pipeline))
-        )
+        by_rank = {
+            home: iter(own if home == pipeline.rank else _swapped(own, home, pipeline))
+            for home in sorted(set(homes[name]))
+        }
+        total, *others = (next(by_rank[home]) for home in homes[name])
         for gradient in others:
             total += gradient
         for gradient in own:

@@ -1,5 +1,6 @@
 """A unit: consecutive layers whose parameters share one flat buffer, and so one collective."""
 
+from minitrain.comm import Communicator
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.layer import Context, Layer
@@ -8,12 +9,14 @@ from minitrain.parallel.layout import FlatLayout
 
 
 class Unit:
-    """Runs its layers on whatever buffers a stage attaches.
+    """Runs its layers on whatever buffers a ZeRO stage attaches.
 
-    A rank with no micro-batch left passes None for x and dy. It computes nothing, but its stage still
-    joins every collective, contributing zeros. None means nothing else: checked.py sees to it that no
-    layer hands one on.
+    A rank with no micro-batch left passes None for x and dy. It computes nothing, but its ZeRO stage
+    still joins every collective, contributing zeros. None means nothing else: no layer may hand one on.
     """
+
+    # The ranks that have this unit, where they are fewer than all data-parallel ones, as for an expert.
+    replicas: Communicator | None = None
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Unit:
         self.layer = layer
         held = list(layer.named_parameters().values()) if parameters is None else parameters
         self.layout = FlatLayout(held, ranks)
+        self.frozen = all(parameter.frozen for parameter in held)
         self.dtype = dtype
         self.meter = meter
 

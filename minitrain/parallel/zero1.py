@@ -13,7 +13,7 @@ from minitrain.parallel.unit import Unit
 
 class Zero1:
     def __init__(self, unit: Unit, comm: Communicator, exact: bool = False) -> None:
-        """Keep the arguments, attach whole parameters and gradients, and set the rest of `Stage`'s fields."""
+        """Keep the arguments, attach whole parameters and gradients, and set the rest of `ZeroStage`."""
         self.unit = unit
         self.comm = comm
         self.exact = exact

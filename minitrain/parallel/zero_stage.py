@@ -1,4 +1,4 @@
-"""What the four stages have in common: a contract, and no code."""
+"""What the four ZeRO stages have in common: a contract, and no code."""
 
 from typing import Protocol
 
@@ -7,7 +7,7 @@ from minitrain.nn.layer import Context
 from minitrain.parallel.unit import Unit
 
 
-class Stage(Protocol):
+class ZeroStage(Protocol):
     """Wraps one unit. A step calls these in order, forward and backward once for each micro-batch."""
 
     unit: Unit

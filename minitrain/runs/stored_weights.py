@@ -4,9 +4,12 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
+from minitrain.nn.lora import MergedWeights
 from minitrain.runs.checkpoint_file import CheckpointReader
+from minitrain.runs.layer_settings import require_same_layers, saved_layer_settings
 
 
 class StoredWeights(Mapping[str, Array]):
@@ -29,18 +32,29 @@ class StoredWeights(Mapping[str, Array]):
         return len(self._names)
 
 
-class CheckpointWeights(StoredWeights):
-    """The master weights, or their average, and the buffers, without the optimiser's state.
+class CheckpointWeights(MergedWeights):
+    """The master weights, or their average, and the buffers, with any LoRA merged and no optimiser state.
 
-    The file stays open, so all are of one `step` even if a run that is still training replaces it.
+    The file stays open, so all are of one `step` even if a run that is still training replaces it. A `model` is
+    refused if its layers are not those that the weights were trained in.
     """
 
-    def __init__(self, path: Path, *, ema: bool = False) -> None:
+    def __init__(self, path: Path, *, ema: bool = False, model: nn.Layer | None = None) -> None:
         reader = CheckpointReader(path)
         weakref.finalize(self, reader.close)
-        groups = ("ema/" if ema else "weights/", "buffers/")
-        keys = {key.partition("/")[2]: key for key in reader.names() if key.startswith(groups)}
-        if ema and not any(key.startswith("ema/") for key in keys.values()):
+        if ema and not any(key.startswith("ema/") for key in reader.names()):
             raise UsageError(f"{path.parent} was trained without --ema, so it has no averaged weights")
-        super().__init__(keys, lambda name: reader.read(keys[name]))
+        keys = {  # Frozen weights have no average, and so stand for their own.
+            key.removeprefix(group): key
+            for group in ("buffers/", "weights/", *["ema/"] * ema)
+            for key in reader.names()
+            if key.startswith(group)
+        }
+        layers = reader.state.get("layer_settings", {})
+        adapted = {n: own for n, own in layers.items() if f"{n}.lora_a.weight".lstrip(".") in keys}
+        scales = {name: own["alpha"] / own["rank"] for name, own in adapted.items()}
+        super().__init__(StoredWeights(keys, lambda name: reader.read(keys[name])), scales)
         self.step = int(reader.state["position"]["step"])
+        if model is not None:
+            saved = saved_layer_settings(reader.state, model)
+            require_same_layers({name: saved[name] for name in saved if name not in adapted}, model, path)

@@ -34,6 +34,8 @@ class Fit:
             raise UsageError("resuming needs the run's folder")
         if trainer.engine.position.step:
             raise UsageError("this Trainer has trained already; make a new one, and resume its run folder")
+        if not resume:
+            trainer.engine.require_weights()  # Before the folder is touched.
         self.trainer, self.comm = trainer, trainer.engine.bookkeeping
         self.out = None if out is None else named_folder(out)
         self.overwrite, self.resume = overwrite, resume

@@ -9,7 +9,7 @@ from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
 from minitrain.engine.options import EngineOptions
 from minitrain.meter.formulas import Workload
-from minitrain.optim import SGD, Adam, AdamW, Optimizer, schedules
+from minitrain.optim import SGD, Adam, AdamW, Muon, Optimizer, schedules
 from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
 from minitrain.train.examples import Examples
 from minitrain.train.settings import Settings
@@ -45,6 +45,8 @@ def make_optimizer(settings: Settings) -> Optimizer:
     betas = {"beta1": settings.beta1, "beta2": settings.beta2}
     if settings.optimizer == "adamw":
         return AdamW(settings.weight_decay, **betas)
+    if settings.optimizer == "muon":
+        return Muon(settings.weight_decay, momentum=settings.momentum, **betas)
     return Adam(bias_correction=settings.optimizer == "adam", **betas)
 
 
@@ -71,8 +73,8 @@ def open_defaults(
 
 
 def l2_strength(settings: Settings) -> float:
-    """AdamW decays the weights itself. For the others, weight decay is an L2 term in the loss."""
-    return 0.0 if settings.optimizer == "adamw" else settings.weight_decay
+    """AdamW and Muon decay the weights themselves. For the others, weight decay is an L2 term in the loss."""
+    return 0.0 if settings.optimizer in ("adamw", "muon") else settings.weight_decay
 
 
 def warmup_steps(settings: Settings, total: int) -> int:
@@ -95,10 +97,18 @@ def learning_rate(settings: Settings, updates: int, total: int) -> float:
     return floor + ENDING_SCHEDULES[settings.schedule](t, height, max(total - warmup, 1))
 
 
-def workload(
-    settings: Settings, parameters: float, ranks: int, optimizer: Optimizer | None = None
-) -> Workload:
-    arrays = len((optimizer or make_optimizer(settings)).state_names) + bool(settings.ema)
-    replicas = settings.replicas_on(ranks)
-    rounds = -(-settings.batch_size // (settings.micro_batch_on(ranks) * replicas))
-    return Workload(parameters, replicas, settings.precision, arrays, rounds, settings.exact)
+def rounds(settings: Settings, ranks: int) -> int:
+    """Micro-batches per replica in one step."""
+    return -(-settings.batch_size // (settings.micro_batch_on(ranks) * settings.replicas_on(ranks)))
+
+
+def workload(settings: Settings, parameters: float, ranks: int) -> Workload:
+    arrays = len(make_optimizer(settings).state_names) + bool(settings.ema)
+    return Workload(
+        parameters,
+        settings.replicas_on(ranks),
+        settings.precision,
+        arrays,
+        rounds(settings, ranks),
+        settings.exact,
+    )

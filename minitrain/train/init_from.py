@@ -15,17 +15,18 @@ from minitrain.interop.pytorch.layouts import Layouts, layouts_of
 from minitrain.interop.pytorch.weights_file import exported_weights
 from minitrain.interop.safetensors_file import SUFFIX
 from minitrain.nn.arrays import Array
+from minitrain.nn.lora import is_adapter
 from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
 from minitrain.runs.stored_weights import CheckpointWeights
 
 
 def start_from(source: str, engine: Engine, layouts: Callable[[], Layouts]) -> None:
-    """Every rank reads the source itself, one tensor at a time. It must have all of the model's tensors."""
+    """Every rank reads the source itself, one tensor at a time. It must have all tensors but LoRA's."""
 
     def opened() -> Mapping[str, Array]:
         weights = open_weights(source, engine.model, layouts)
         for name in (*engine.model.named_parameters(), *engine.model.named_buffers()):
-            if name not in weights:
+            if name not in weights and not is_adapter(name):
                 raise UsageError(f"{source} is from another model: it has no {name}")
         return weights
 
@@ -41,7 +42,7 @@ def open_weights(
         return _published_weights(source, model)
     if Path(source).suffix.lower() == SUFFIX:
         return exported_weights(Path(source), layouts or (lambda: layouts_of(model)))
-    return CheckpointWeights(checkpoint_path(source))
+    return CheckpointWeights(checkpoint_path(source), model=model)
 
 
 def with_own_tokenizer(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -19,7 +19,7 @@ from minitrain.validation import flag
 
 CHOICES = {
     "stage": tuple(SHARDED),
-    "optimizer": ("sgd", "nesterov", "adam", "adam-uncorrected", "adamw"),
+    "optimizer": ("sgd", "nesterov", "adam", "adam-uncorrected", "adamw", "muon"),
     "schedule": ("constant", "step", "piecewise", "cosine", "one-cycle"),
     "precision": tuple(STORAGE_BYTES),
     "collectives": tuple(COLLECTIVES),
@@ -46,7 +46,7 @@ FREE_ON_RESUME = {
 _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
     partial(validation.whole_number, least=1): (
         *("epochs", "train_steps", "batch_size", "micro_batch_size", "eval_batch_size"),
-        *("train_samples", "test_samples", "lr_decay_every"),
+        *("train_samples", "test_samples", "lr_decay_every", "lora_rank"),
         *(
             "image_size",
             "layers",
@@ -90,6 +90,7 @@ class Settings:
     train_samples: int | None = None
     test_samples: int | None = None
     init_from: str | None = None
+    lora_rank: int | None = None
 
     optimizer: str = "adam"
     lr: float = 1e-3
@@ -159,6 +160,8 @@ class Settings:
                 self._set(field.name, bool(getattr(self, field.name)))
         if self.init_from is not None:
             self._set("init_from", os.fspath(self.init_from))
+        if self.optimizer == "muon" and not self.momentum:
+            self._set("momentum", 0.95)
         self._require("min_lr", self.min_lr <= self.lr, f"at most --lr, which is {self.lr}")
         self._require("hidden", all(width > 0 for width in self.hidden or ()), "widths above 0")
         self._require("momentum", self.optimizer != "nesterov" or self.momentum > 0, "above 0 for nesterov")

@@ -54,7 +54,7 @@ class Trainer:
         self.unused = {} if from_recipe else unused_settings.of_program(settings, optimizer, schedule)
         unused_settings.refuse(settings, self.unused, given=self.unused)
         self.comm = comm or Communicator(settings.collectives, timeout=settings.timeout)
-        self.model = model
+        self.model = model = nn.add_lora(model, settings.lora_rank) if settings.lora_rank else model
         # Only our own loss and metric know how to do without whole logits.
         split = loss is nn.token_cross_entropy and metric is accuracy and not metrics
         self._loss = split_cross_entropy if split else loss

@@ -19,9 +19,9 @@ def of_settings(settings: Settings) -> dict[str, str]:
     """The settings that others leave without effect, each with the reason."""
     reasons = {}
     if settings.optimizer.startswith("adam"):
-        reasons["momentum"] = f"applies to --optimizer sgd or nesterov, not {settings.optimizer}"
+        reasons["momentum"] = f"applies to --optimizer sgd, nesterov or muon, not {settings.optimizer}"
     if settings.optimizer in ("sgd", "nesterov"):
-        reasons["beta1"] = reasons["beta2"] = f"applies to Adam and AdamW, not {settings.optimizer}"
+        reasons["beta1"] = reasons["beta2"] = f"applies to Adam, AdamW and Muon, not {settings.optimizer}"
     if settings.schedule != "step":
         reasons["lr_decay_every"] = f"applies to --schedule step, not {settings.schedule}"
     if settings.schedule == "constant":
@@ -49,7 +49,10 @@ def of_program(settings: Settings, optimizer: Optimizer | None, schedule: object
                 del reasons[name]
         if not isinstance(optimizer, type(make_optimizer(settings))):
             reasons["optimizer"] = replaced
-        if settings.optimizer == "adamw" and getattr(optimizer, "weight_decay", 0) != settings.weight_decay:
+        if (
+            settings.optimizer in ("adamw", "muon")
+            and getattr(optimizer, "weight_decay", 0) != settings.weight_decay
+        ):
             reasons["weight_decay"] = replaced
     return reasons
 

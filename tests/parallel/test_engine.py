@@ -194,6 +194,7 @@ def test_a_second_engine_on_the_same_model_leaves_the_first_unharmed():
         alone, first = Engine(normalised(), stage=stage), Engine(model, stage=stage)
         for _ in range(2):
             step(alone, np.arange(9)), step(first, np.arange(9))
+            model.reset_parameters()
             second = Engine(model, stage="ddp", precision="fp64", seed=1)
             step(second, np.arange(9))
             Engine(model, slices=13)

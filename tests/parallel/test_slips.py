@@ -158,6 +158,7 @@ class Momentum(optim.Optimizer):
 
     def __init__(self, slip):
         self.slip = slip
+        self.elementwise = slip == "norm"
 
     def update(self, weights, gradient, state, *, lr, count, decay):
         if self.slip == "state":
@@ -172,12 +173,12 @@ def test_an_optimisers_slips_are_named():
     for slip, message in {
         "state": r"a new array for state\['velocity'\]",
         "returns": "for the weights",
+        "norm": "not elementwise",
     }.items():
         with pytest.raises(UsageError, match=message):
             Engine(around(Gain()), Momentum(slip))
-    for slip, message in {"norm": "not elementwise", "idle": "leaves the weights as they are"}.items():
-        with pytest.warns(UserWarning, match=message):
-            Engine(around(Gain()), Momentum(slip))
+    with pytest.warns(UserWarning, match="leaves the weights as they are"):
+        Engine(around(Gain()), Momentum("idle"))
 
 
 def test_one_batchnorm_used_twice_is_refused():

@@ -42,7 +42,7 @@ def test_h5py_alone_reads_the_documented_format(source):
         state = json.loads(text)
         assert dict(file.attrs) == {"format_version": 1, "state_checksum": zlib.crc32(text)}
         assert set(file) == {"weights", "buffers", "optimizer", "ema", "state"}
-        assert set(state) - {"optimizer", "data_sample"} == {
+        assert set(state) - {"optimizer", "data_sample", "layer_settings", "frozen_parameters"} == {
             "position",
             "loss_scale",
             "settings",

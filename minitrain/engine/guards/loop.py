@@ -112,7 +112,7 @@ class LoopGuard:
                 "forward and backward, with an empty array"
             )
         self.ownership.claim()
-        self.ownership.require_same_frozen()
+        self.ownership.before_update()
         world = self._mesh.world
         if not math.isfinite(loss):
             world.barrier()  # If only some ranks were about to skip, the guard names this line.
@@ -136,7 +136,6 @@ class LoopGuard:
         self._require_real_weights(action)
         if self.backwards:
             raise UsageError(f"{action} in the middle of a step would lose its gradients; call update first")
-        self.ownership.claim()
 
     def _before_passes(self, batches: list[MicroBatch], training: bool) -> None:
         mesh, first = self._mesh, batches[0]

@@ -11,7 +11,7 @@ def require_memory(stage: str, work: Workload, largest_unit: int, ranks_on_machi
     needed = (sum(model_state_bytes(stage, work).values()) + transient) * ranks_on_machine
     if needed > (available := available_memory(ranks_on_machine)):
         raise UsageError(
-            f"the model is too large for memory: its {work.parameters:,} parameters need about {needed / 1e9:,.1f} "
-            f"GB on this machine at {stage}, and {available / 1e9:,.1f} GB are available. "
+            f"the model is too large for memory: its {work.parameters + work.frozen:,} parameters need about "
+            f"{needed / 1e9:,.1f} GB on this machine at {stage}, and {available / 1e9:,.1f} GB are available. "
             "`minitrain plan` shows what would fit"
         )

@@ -1,10 +1,17 @@
 """An Engine's hold on a model whose parameters are views of its buffers, and which others can reach too."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from minitrain import nn
 from minitrain.errors import UsageError
+from minitrain.nn.arrays import Array
+from minitrain.nn.layer import is_under
+from minitrain.nn.parameter import RunningAverage, Tensor
 
 _HOLDERS: WeakKeyDictionary[nn.Parameter, object] = WeakKeyDictionary()
 _ATTACHED = ("data", "grad")
@@ -16,11 +23,28 @@ def disown(model: nn.Layer) -> None:
     Ownership.latest = None
 
 
-def release(model: nn.Layer) -> None:
-    """Drop the arrays that `initialize` or an earlier Engine attached."""
+def release(model: nn.Layer) -> dict[str, Array]:
+    """Drop the parameters' arrays, and return the values that the user had put in any `data`, by name."""
+    given = {}
+    for name, tensor in _tensors(model).items():
+        if tensor.start is None:
+            continue
+        values = np.asarray(tensor.start)
+        if isinstance(tensor, nn.Parameter) and values.shape != tensor.shape:
+            raise UsageError(f"{name} is {tensor.shape}, but its data is {values.shape}")
+        if values.dtype.kind in "OSUc" or not np.isfinite(values).all():
+            raise UsageError(f"the data of {name} holds values that are not finite numbers")
+        if not isinstance(tensor, RunningAverage) or (values != tensor.initial).any():
+            given[name] = values
     for parameter in model.named_parameters().values():
         for attribute in _ATTACHED:
             vars(parameter).pop(attribute, None)
+        parameter.ignore_data()
+    return given
+
+
+def _tensors(model: nn.Layer) -> dict[str, Tensor]:
+    return {**model.named_parameters(), **model.named_buffers()}
 
 
 class Ownership:
@@ -28,11 +52,17 @@ class Ownership:
 
     latest: object = None  # Of the last one in use, which need not look who holds its parameters.
 
-    def __init__(self, model: nn.Layer, users_model: nn.Layer) -> None:
-        """The two are one, unless the Engine works on a copy."""
+    def __init__(self, model: nn.Layer, users_model: nn.Layer, given: Collection[str]) -> None:
+        """The two are one, unless the Engine works on a copy. `given` names what started from the user's `data`."""
         self._token = object()
         self._parameters = list(model.named_parameters().values())
-        self._frozen = {parameter: parameter.frozen for parameter in users_model.named_parameters().values()}
+        self._users = _tensors(users_model)
+        self._frozen = {tensor: tensor.frozen for tensor in users_model.named_parameters().values()}
+        # This Engine starts these from their initialisers, which is hardly what the user expects.
+        self._left_behind = [name for name, t in self._users.items() if t.trained and name not in given]
+        for name, tensor in self._users.items():
+            tensor.trained |= name in given
+            tensor.ignore_data()
         self._arrays = [[vars(parameter).get(key) for key in _ATTACHED] for parameter in self._parameters]
         self._buffers = [(buffer, buffer.data) for buffer in model.named_buffers().values()]
         members: list[Any] = [
@@ -46,8 +76,22 @@ class Ownership:
 
     def claim(self) -> None:
         """Make sure that the model computes with this Engine's arrays."""
-        if Ownership.latest is not self._token:
-            self._take_back()
+        if self._left_behind:
+            raise UsageError(
+                f"another Engine or Trainer has trained or loaded this model's {self._left_behind[0]}, and keeps those "
+                "values to itself. To go on from them, call load_weights(other.weights()) on the new one. To start "
+                "afresh, call model.reset_parameters() before making it"
+            )
+        self._take_back()
+
+    @contextmanager
+    def loading(self, part: str = "") -> Iterator[None]:
+        """In place of `claim`, around what gives new values to the model, or to the part with that dotted name."""
+        self._take_back()
+        yield
+        self._left_behind = [name for name in self._left_behind if not is_under(name, part)]
+        for name, tensor in self._users.items():
+            tensor.trained |= is_under(name, part)
 
     def require_same_arrays(self) -> None:
         for parameter, (data, grad) in zip(self._parameters, self._arrays, strict=True):
@@ -58,15 +102,19 @@ class Ownership:
                     "pass failed half way. Set weights with load_weights; gradients are zeroed by each update"
                 )
 
-    def require_same_frozen(self) -> None:
+    def before_update(self) -> None:
         for parameter, frozen in self._frozen.items():
             if parameter.frozen != frozen:
                 raise UsageError(
                     f"{parameter.name} was frozen or thawed after its Engine or Trainer was made. Make a new one, "
                     "and hand it the weights with load_weights"
                 )
+        for tensor in self._users.values():
+            tensor.trained |= not tensor.frozen
 
     def _take_back(self) -> None:
+        if Ownership.latest is self._token:
+            return
         Ownership.latest = self._token
         if all(_HOLDERS[parameter] is self._token for parameter in self._parameters):
             return
@@ -76,7 +124,9 @@ class Ownership:
                 vars(parameter).pop(key, None)
                 if array is not None:
                     setattr(parameter, key, array)
+            parameter.ignore_data()
         for buffer, data in self._buffers:
             buffer.data = data
+            buffer.ignore_data()
         for member, name in self._names:
             member.name = name

@@ -15,7 +15,6 @@ from minitrain.engine.scheduling import schedule_name
 from minitrain.errors import UsageError, warn
 from minitrain.meter.formulas import Workload
 from minitrain.optim import Optimizer
-from minitrain.optim.check_optimizer import doubt_about
 from minitrain.parallel.running_averages import require_one_use
 
 
@@ -24,8 +23,6 @@ def check_arguments(model: nn.Layer, rule: Optimizer, comm: Communicator, option
     validation.require("the optimiser", rule, isinstance(rule, Optimizer), "an instance of optim.Optimizer")
     if options.exact and comm.collectives != "ordered":
         raise UsageError("an exact run needs a Communicator with ordered collectives")
-    if (doubt := doubt_about(rule)) and comm.rank == 0:
-        warn(doubt)
 
 
 def check_model(model: nn.Layer, rule: Optimizer, comm: Communicator, options: EngineOptions) -> None:
@@ -39,12 +36,10 @@ def check_model(model: nn.Layer, rule: Optimizer, comm: Communicator, options: E
 
 
 def check_placement(
-    model: nn.Layer, placement: Placement, rule: Optimizer, mesh: Mesh, options: EngineOptions
+    model: nn.Layer, placement: Placement, work: Workload, mesh: Mesh, options: EngineOptions
 ) -> None:
     """Before any weights are allocated. Collective."""
     world, sizes = mesh.world, placement.unit_sizes(mesh.pipeline.rank)
-    arrays = len(rule.state_names) + bool(options.ema)
-    work = Workload(sum(sizes), mesh.sharding.size, options.precision, arrays, exact=options.exact)
     on_each_rank(
         world, lambda: memory.require_memory(options.stage, work, max(sizes), world.ranks_on_machine)
     )

@@ -198,3 +198,5 @@ def _borrowed(model: Layer) -> Iterator[None]:
         for member, attributes in saved:
             vars(member).clear()
             vars(member).update(attributes)
+        if is_new:
+            model.reset_parameters()  # The check's values are no place to start training from.

@@ -1,7 +1,7 @@
 """What config.json and summary.json say of a run. docs/run-folder.md explains each entry."""
 
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -52,14 +52,12 @@ def summary_of(trainer: Training, evaluations: list[Record], measurements: Measu
     for name, metric in trainer.metrics.items():
         summary[f"test_{name}"] = evaluations[-1].get(name)
         summary[f"best_test_{name}"] = metric.best(record.get(name) for record in evaluations)
-    stages = engine.placement["stages"]
-    held = max(
-        sum(s["parameters"] for s in stages if s["rank"] == one["rank"]) for one in stages
-    )  # Tied copies too.
     summary |= {
         "samples_per_second": measurements.samples_per_second,
         "weights_sha256": engine.weights_sha256(),
-        "workload": asdict(from_settings.workload(settings, held, trainer.comm.size, engine.optimizer)),
+        "workload": asdict(
+            replace(engine.workload, rounds=from_settings.rounds(settings, trainer.comm.size))
+        ),
     }
     by_rank = engine.bookkeeping.all_gather_objects(measurements.of_this_rank())
     return summary | {name: [rank[name] for rank in by_rank] for name in by_rank[0]}

@@ -59,8 +59,11 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
         lines.append(
             "One unit (a group of layers) is most of this model, so its buffers outweigh the state; try a deeper model."
         )
-    if summary["mesh"]["tensor"] == stages == 1 and work.parameters > summary["parameters"]:
-        lines.append(f"With the copies of tied weights, the units hold {work.parameters:,} parameters.")
+    if (
+        summary["mesh"]["tensor"] == stages == 1
+        and (in_units := work.parameters + work.frozen) > summary["parameters"]
+    ):
+        lines.append(f"With the copies of tied weights, the units hold {in_units:,} parameters.")
     if stages > 1:
         lines.append("Each row is the most on any rank, so rows need not add up.")
     if settings.recompute:
