@@ -32,7 +32,11 @@ class Entry(NamedTuple):
 
 def cached(key: str, files: Iterable[str | Path], build: Callable[[], Entry]) -> Entry:
     """What `build` returns, read-only. It runs again only once one of `files`, or a reader, has changed."""
-    code = [*sorted(Path(__file__).parents[1].rglob("*.py")), randomness.__file__, text_table.__file__]
+    code = [
+        *sorted(Path(__file__).parents[1].rglob("*.py")),
+        Path(randomness.__file__),
+        Path(text_table.__file__),
+    ]
     name = hashlib.sha256(os.fsencode(f"{__file__} {key}")).hexdigest()[:32]
     folder = cache_folder() / f"{name}-{_stamp([*files, *code])}{_SUFFIX}"
     if found := _read(folder):

@@ -30,7 +30,7 @@ class PaddedRows:
 
     def __getitem__(self, index: int) -> tuple[Array, Array]:
         inputs, targets = np.zeros(self.length, np.int64), np.full(self.length, IGNORED, np.int64)
-        joined = np.concatenate(self.windows[index], axis=1)
+        joined: Array = np.concatenate(self.windows[index], axis=1)
         inputs[: joined.shape[1]], targets[: joined.shape[1]] = joined
         return inputs, targets
 

@@ -116,7 +116,7 @@ def encode_in_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[Ar
         return
 
     def tokens_after(before: str, text: str) -> Array:
-        return tokenizer.encode(before + text)[len(tokenizer.encode(before)) :]
+        return tokenizer.encode(before + text)[len(tokenizer.encode(before)) if before else 0 :]
 
     before = waiting = ""
     for piece in pieces:
