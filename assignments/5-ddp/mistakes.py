@@ -3,12 +3,16 @@
 from minitrain.course.checking import Mistake
 
 PLAIN = {
-    "Trainer.evaluate": """
-examples = self.test_examples if data is None else self._examples(data, None)
-chunks = self._infer(examples, lambda y, t: self._sums(self._loss(y, t)[0], y, t))
-chunks = [chunk for chunk in chunks if chunk is not None]
-loss, hits = self._bookkeeping.all_reduce(sum(chunks, np.zeros(2))) / examples.count
-return {"loss": float(loss), "accuracy": float(hits)}
+    "evaluate": """
+from minitrain.data.batching import micro_batches
+rows = []
+for own in micro_batches(np.arange(len(labels)), micro_batch_size, comm.rank, comm.size):
+    logits = logits_of(inputs[own])
+    for row, label in zip(logits, labels[own]):
+        rows.append([np.logaddexp.reduce(row) - row[label], row.argmax() == label])
+rows = np.array(rows, float).reshape(-1, 2)
+loss, hits = comm.all_reduce(rows.sum(axis=0)) / len(labels)
+return {"loss": loss, "accuracy": hits}
 """,
 }
 
@@ -33,14 +37,21 @@ MISTAKES = [
     Mistake(
         "set is run twice",
         "evaluate",
-        "460 examples in all",
+        "86 examples in all",
         PLAIN,
         {
-            "Trainer.evaluate": (
-                "chunks = self._infer",
-                "self._infer(examples, lambda y, t: y)\nchunks = self._infer",
+            "evaluate": (
+                "logits = logits_of(inputs[own])",
+                "logits = logits_of(inputs[own])\nlogits_of(inputs[own])",
             )
         },
+    ),
+    Mistake(
+        "idle rank skips the model",
+        "evaluate",
+        "may be a collective",
+        PLAIN,
+        {"evaluate": ("logits_of(inputs[own])", "logits_of(inputs[own]) if len(own) else []")},
     ),
     Mistake(
         "partial batch lost", "batches", "round up", {"steps_per_epoch": "return examples // batch_size"}
@@ -74,12 +85,7 @@ MISTAKES = [
         "evaluate",
         "mean of the ranks' means",
         PLAIN,
-        {
-            "Trainer.evaluate": (
-                "sum(chunks, np.zeros(2))) / examples.count",
-                "sum(chunks) / (130, 100)[self.comm.rank]) / self.comm.size",
-            )
-        },
+        {"evaluate": ("rows.sum(axis=0)) / len(labels)", "rows.mean(axis=0)) / comm.size")},
     ),
     Mistake(
         "exact adds locally",

@@ -17,19 +17,18 @@ self.weight.grad += (dy * hat).sum(others)
 self.bias.grad += dy.sum(others)
 return (g - g.mean(-1, keepdims=True) - hat * (g * hat).mean(-1, keepdims=True)) / sigma
 """,
-    "CausalAttention.forward": """
-q, k, v = (split_heads(part, self.heads) for part in np.split(x, 3, axis=2))
-s = np.where(np.tri(x.shape[1], dtype=bool), q @ k.mT / q.shape[3] ** 0.5, -np.inf)
+    "CausalAttention.attend": """
+s = np.where(np.tri(q.shape[2], dtype=bool), q @ k.mT / q.shape[3] ** 0.5, -np.inf)
 e = np.exp(s - s.max(-1, keepdims=True))
-p, keep = e / e.sum(-1, keepdims=True), self.keep(len(x), x.shape[1], context)
-return merge_heads(self.drop(p, keep) @ v), (q, k, v, p, keep)
+p, keep = e / e.sum(-1, keepdims=True), self.keep(len(q), q.shape[2], context)
+return merge_heads(self.drop(p, keep) @ v), (p, keep)
 """,
-    "CausalAttention.backward": """
-q, k, v, p, keep = cache
+    "CausalAttention.attend_backward": """
+p, keep = cache
 dy = split_heads(dy, self.heads)
 dp = self.drop(dy @ v.mT, keep)
 ds = p * (dp - (p * dp).sum(-1, keepdims=True)) / q.shape[3] ** 0.5
-return np.concatenate([merge_heads(d) for d in (ds @ k, ds.mT @ q, self.drop(p, keep).mT @ dy)], axis=2)
+return ds @ k, ds.mT @ q, self.drop(p, keep).mT @ dy
 """,
     "token_cross_entropy": """
 n, length, count = logits.shape
@@ -45,7 +44,7 @@ def mistake(name, task, says, function, right, wrong):
     return Mistake(name, task, says, PLAIN, {function: (right, wrong)})
 
 
-FORWARD, BACKWARD = "CausalAttention.forward", "CausalAttention.backward"
+FORWARD, BACKWARD = "CausalAttention.attend", "CausalAttention.attend_backward"
 
 MISTAKES = [
     mistake(
@@ -72,7 +71,7 @@ MISTAKES = [
         " - hat * (g * hat).mean(-1, keepdims=True)",
         "",
     ),
-    mistake("no mask", "attend", "the mask is missing", FORWARD, "np.tri(x.shape[1], dtype=bool)", "True"),
+    mistake("no mask", "attend", "the mask is missing", FORWARD, "np.tri(q.shape[2], dtype=bool)", "True"),
     mistake(
         "float64 scale", "attend", "widens the scores", FORWARD, "q.shape[3] ** 0.5", "np.sqrt(q.shape[3])"
     ),

@@ -32,7 +32,7 @@ class Embedding(Layer):
         """
         tokens = cache
         if not self.weight.frozen:
-            add_to_rows(self.weight.grad, tokens, dy)
+            _add_to_rows(self.weight.grad, tokens, dy)
         return unused_gradient(tokens)
 
 
@@ -65,7 +65,7 @@ class PositionEmbedding(Layer):
         if positions is None:
             self.weight.grad[: dy.shape[1]] += dy.sum(axis=0)
         else:
-            add_to_rows(self.weight.grad, np.broadcast_to(positions, dy.shape[:2]), dy)
+            _add_to_rows(self.weight.grad, np.broadcast_to(positions, dy.shape[:2]), dy)
         return dy
 
 
@@ -99,7 +99,7 @@ class Unembedding(Layer):
         return dx.reshape(x.shape)
 
 
-def add_to_rows(table: Array, rows: Array, values: Array) -> None:
+def _add_to_rows(table: Array, rows: Array, values: Array) -> None:
     """np.add.at(table, rows, values). Indexing single entries, not rows, puts it on its fast path."""
     entries = rows.reshape(-1, 1) * table.shape[1] + np.arange(table.shape[1])
     np.add.at(table.reshape(-1), entries.reshape(-1), values.reshape(-1))

@@ -52,6 +52,12 @@ def test_what_needs_its_own_version_is_refused(stamp, version, handin, course, c
     assert "score" not in json.loads(Path("out.json").read_text())
 
 
+def test_work_in_a_file_that_has_another_name_now_is_not_scored_as_missing(handin, course, capsys):
+    Path(handin(""), "momentum.py").write_text("class SGD: ...\n")
+    assert course("grade", 3, "work") == 2
+    assert "Install minitrain 0.1.0" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_wrong_values_from_a_file_whose_given_code_has_changed_are_refused(starter, course):
     text = (starter(3, True) / "minitrain/optim/sgd.py").read_text().partition("\n")[2]

@@ -12,9 +12,7 @@ def test_dv_then_dq_then_dk():
     expect_close("y", output(layer, x), attended(x, 2), "the forward pass is wrong; mend that first.")
     want = slopes(lambda: np.sum(layer.forward(x, TRAINING)[0] * dy), x)
     dx = layer.backward(dy.copy(), layer.forward(x, TRAINING)[1])
-    expect_close(
-        "The shape of dx", np.shape(dx), x.shape, remember("dx is [dQ | dK | dV], with the heads merged.")
-    )
+    expect_close("The shape of dx", np.shape(dx), x.shape, remember("dq, dk and dv are each shaped as q is."))
     got, true = (dict(zip("QKV", np.split(array, 3, axis=2), strict=True)) for array in (dx, want))
     for part, likely in {
         "V": remember("a token's value is read by that token and by later ones, so P is transposed here."),

@@ -121,7 +121,8 @@ def _paper(path: Path) -> Iterator[tuple[str, str, Answers]]:
             text = "".join(lines_of(file.read(1 << 20)))
     except UsageError:
         text = ""
-    code, answers = _CODE.search(text), {}
+    code = _CODE.search(text)
+    answers: Answers = {}
     for number, answer in _ANSWER.findall(text):
         both = [answers.get(number, ""), answer.strip("*_` \t")]
         answers[number] = " or ".join(

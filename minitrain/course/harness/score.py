@@ -18,7 +18,7 @@ from .hints import HINT
 from .manifest import ANSWERS, SEED_VARIABLE, Assignment, CourseError, Task
 from .processes import watch
 from .submission import NothingFound, read_submission
-from .versions import is_the_students, other_version, refusal
+from .versions import is_the_students, lacks_new_files, other_version, refusal
 
 REPORT_VARIABLE = "COURSE_REPORT"
 _MESSAGE_CHARACTERS = 4000
@@ -104,6 +104,8 @@ def grade(
         not_run = [Outcome(task, "Not run.") for task in tasks]
         return Grade(not_run, printable(str(error)), refused=True, answers=answers)
     version = other_version(starter, files)
+    if version and lacks_new_files(version, starter, files, [submission, *beside]):
+        return Grade([], refusal(version, starter), True, version, answers=answers)
     missing = [name for name in starter.graded_files if name not in files]
     notes = [f"Not in the submission: {', '.join(missing)}" if missing else "", about_answers]
     result = Grade(note=printable(". ".join(filter(None, notes))), answers=answers)

@@ -13,7 +13,9 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -71,17 +73,32 @@ def read_submission(path: Path, wanted: Sequence[str], beside: Sequence[Path] = 
     `beside` are the student's further files. An archive in a folder supplies only what the folder lacks, since
     it may be an old `make handin`.
     """
-    paths = [path, *beside]
-    paths = [one for one in paths if one.is_dir() or one.suffix.lower() in _LOOSE + _ARCHIVES] or [path]
+    paths, archives = _places([path, *beside])
     found = _read(paths, wanted)
-    inside = [inner for one in paths if one.is_dir() for inner in sorted(one.iterdir())]
-    archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
-    archives = [archive for archive in archives if not archive.name.startswith(".")]
     if archives and (lacking := [name for name in wanted if name not in found]):
         found |= _read(archives, lacking)
     if not found:
         raise NothingFound(f"{path.name} holds none of the graded files: {', '.join(wanted)}")
     return found
+
+
+def has_other_code(paths: Sequence[Path], wanted: Sequence[str]) -> bool:
+    """Whether a submission has a Python file that is none of the `wanted` ones."""
+    for path in chain(*_places(paths)):
+        with suppress(*_DAMAGE):
+            for member, _ in _members(path):
+                is_code = member.suffix == ".py" and not any(map(_is_foreign, member.parts))
+                if is_code and not any(_distance(member, PurePosixPath(name)) for name in wanted):
+                    return True
+    return False
+
+
+def _places(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """Those of a student's files that can hold code, and the archives in those that are folders."""
+    kept = [one for one in paths if one.is_dir() or one.suffix.lower() in _LOOSE + _ARCHIVES] or [paths[0]]
+    inside = [inner for one in kept if one.is_dir() for inner in sorted(one.iterdir())]
+    archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
+    return kept, [archive for archive in archives if not archive.name.startswith(".")]
 
 
 def _read(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, bytes]:

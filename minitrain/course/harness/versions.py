@@ -2,13 +2,14 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import Path
 
 from .failures import NOT_WRITTEN
 from .manifest import Assignment, Task
 from .merging import flattened, statements
+from .submission import has_other_code
 
 VERSION = "harness/version.txt"
 STAMP = "# From the starter of minitrain {}. Keep this line: the grader reads it.\n"
@@ -31,10 +32,19 @@ def other_version(starter: Assignment, files: Mapping[str, bytes]) -> str:
     return min(stamps, default=_UNSTAMPED)
 
 
+def lacks_new_files(
+    version: str, starter: Assignment, files: Mapping[str, bytes], paths: Sequence[Path]
+) -> bool:
+    """Whether a graded file may be missing only because that version had none, or gave it another name."""
+    if files.keys() >= {*starter.graded_files}:
+        return False
+    return version != _UNSTAMPED or has_other_code(paths, starter.graded_files)
+
+
 def is_the_students(failure: str, task: Task, starter: Assignment, files: Mapping[str, bytes]) -> bool:
     """Whether a failure of another version's hand-in cannot be due to the change of version."""
     if NOT_WRITTEN in failure:
-        return True
+        return "of assignment" not in failure  # Its starter may have had no need of that function.
     used = {file for other in starter.select([task.name, *task.needs]) for file, _ in other.functions}
     return not _MISFIT.search(failure) and all(_fits(starter, name, files[name]) for name in used & {*files})
 
