@@ -19,7 +19,17 @@ _WITHHELD = f'''"""Left out of this starter."""
 
 from minitrain.errors import UsageError
 
-raise UsageError("{{path}} {WITHHELD}, since it would give answers away")
+
+class LeftOut:
+    def __init__(self, *arguments, **options):
+        raise UsageError("{{path}} {WITHHELD}, since it would give answers away")
+
+
+def __getattr__(name):
+    """Other modules may import any name from here, but not use it."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return LeftOut
 '''
 
 

@@ -132,7 +132,8 @@ def test_tuned_twins_are_not_in_the_starters(trial):
         (4, "comm/ordered"),
         (7, "parallel/overlap"),
     ]:
-        assert b"def " not in trial(number).starter.get(f"minitrain/{file}.py", b"")
+        source = trial(number).starter.get(f"minitrain/{file}.py", b"")
+        assert not re.search(rb"def (?!__init__|__getattr__)", source) and b"self." not in source
     assert "minitrain/parallel/zero3.py" not in trial(6).starter
 
 
