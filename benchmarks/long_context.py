@@ -22,7 +22,9 @@ def time_minitrain(context: int) -> None:
     windows = np.random.default_rng(0).integers(0, VOCABULARY, (clock.ticks, context + 1))
     model = models.gpt(VOCABULARY, layers=LAYERS, heads=HEADS, width=WIDTH, context=context)
     settings = Settings(stage="ddp", optimizer="adamw", batch_size=1, cp_size=world.size)
-    clock.run(Trainer(model, (windows[:, :-1], windows[:, 1:]), (), settings, loss=nn.token_cross_entropy).step)
+    clock.run(
+        Trainer(model, (windows[:, :-1], windows[:, 1:]), (), settings, loss=nn.token_cross_entropy).step
+    )
 
 
 def time_torch(context: int) -> None:
@@ -61,7 +63,9 @@ def compare(context: int, rounds: int, framework_python: str) -> None:
         [name, statistics.median(run["seconds"] for run in runs), runs[-1]["megabytes"]]
         for name, runs in found.items()
     ]
-    print(tabulate(rows, ["", "seconds per step", "peak MB per process"], "github", floatfmt=("", ".2f", ".0f")))
+    print(
+        tabulate(rows, ["", "seconds per step", "peak MB per process"], "github", floatfmt=("", ".2f", ".0f"))
+    )
 
     def ratio(key: str, first: str, second: str) -> str:
         """Taken within each round, whose turns are seconds apart."""

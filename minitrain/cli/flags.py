@@ -109,6 +109,8 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SCHEDULE",
     )
     add("--virtual-stages", "pipeline stages per rank (default: 2 if interleaved)", type=int, metavar="V")
+    add("--cp-size", "ranks that split each window of tokens: context parallelism", type=int, metavar="C")
+    add("--context-blocks", "the blocks of a window; they fix the bits (default: C)", type=int, metavar="K")
     add(
         "--slices",
         "how many pieces a split weight has, which fixes the bits (default: T)",

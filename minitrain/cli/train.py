@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from minitrain.comm import Communicator
 
 MISSED_TARGET = 21
+_MESH_SIZES = "tp_size", "pp_size", "cp_size"
 
 
 def main(stage: str, argv: Sequence[str] | None = None) -> int:
@@ -56,14 +58,20 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
             raise UsageError("--resume goes on in its own folder, so it takes neither --out nor --overwrite")
         config = recipe_config(resume, world)
         out, saved = resume, Settings.from_config(config)
-        keeps_mesh = config.get("ranks") == world.size and not given.keys() & {"tp_size", "pp_size"}
-        for name in ("tp_size", "pp_size"):
+        keeps_mesh = config.get("ranks") == world.size and not given.keys() & set(_MESH_SIZES)
+        for name in _MESH_SIZES:
             given.setdefault(name, getattr(saved, name) if keeps_mesh else 1)
         if saved.exact and (saved.slices or 1) % max(given["tp_size"], 1):
             raise UsageError(
                 f"the exact run in {resume} began with --slices {saved.slices or 1}, which fixes its bits and is no "
                 f"multiple of --tp-size {given['tp_size']}. Go on with replicas or --pp-size, or begin a new run "
                 "with --slices and --init-from"
+            )
+        if saved.exact and (saved.context_blocks or 1) % max(given["cp_size"], 1):
+            raise UsageError(
+                f"the exact run in {resume} began with --context-blocks {saved.context_blocks or 1}, which fixes its "
+                f"bits and is no multiple of --cp-size {given['cp_size']}. Begin a new run with --context-blocks and "
+                "--init-from"
             )
         _apply_rank_count(given, world.size)
         given.setdefault("steps", None)
@@ -81,7 +89,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
 
 
 def _apply_rank_count(given: dict[str, Any], ranks: int) -> None:
-    replica = max(given.get("tp_size", 1) * given.get("pp_size", 1), 1)
+    replica = max(math.prod(given.get(name, 1) for name in _MESH_SIZES), 1)
     replicas = max(ranks // replica, 1)
     if (expected := given.pop("dp_size", replicas)) != replicas:
         raise UsageError(

@@ -47,16 +47,18 @@ class Mesh:
     @property
     def sizes(self) -> dict[str, int]:
         """The length of each axis. "context" and "experts" are left out where they are 1."""
-        axes = "data", "pipeline", "tensor", "context", "experts"
-        return {name: group.size for name, group in self.groups.items() if name in axes}
+        sizes = {name: group.size for name, group in self.groups.items() if name != "expert_replicas"}
+        return sizes | {"data": self.data.size}
 
     @property
     def groups(self) -> dict[str, Communicator]:
-        """The groups that carry the model's traffic, each once."""
-        names = ["data", "pipeline", "tensor"]
-        names += ["context", "sharding"] if self.context.size > 1 else []
-        names += ["experts", "expert_replicas"] if self.experts.size > 1 else []
-        return {name: getattr(self, name) for name in names}
+        """The groups that carry the model's traffic, by technique. Data parallelism's runs over `sharding`."""
+        groups = {"data": self.sharding, "pipeline": self.pipeline, "tensor": self.tensor}
+        if self.context.size > 1:
+            groups["context"] = self.context
+        if self.experts.size > 1:
+            groups |= {"experts": self.experts, "expert_replicas": self.expert_replicas}
+        return groups
 
     def with_own_counters(self) -> "Mesh":
         """The same groups with separate `traffic`, to keep bookkeeping out of the model's figures."""

@@ -7,9 +7,11 @@ from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.mesh import Mesh
 from minitrain.engine.grouping import ChainLink, parameters_of, units_of
+from minitrain.engine.guards.context import require_context_fit
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.placement import Placement, place, require_fit
 from minitrain.engine.scheduling import PipelinePlan
+from minitrain.engine.token_blocks import BlockGradients
 from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
 from minitrain.optim.optimizer import Rule
@@ -32,7 +34,8 @@ def make_mesh(model: nn.Layer, comm: Communicator, plan: PipelinePlan, options: 
     """Refuses a mesh that does not fit the ranks or the model, and names those that do."""
     sizes = options.tp_size, options.pp_size, options.slice_count
     require_fit(model, comm.size, *sizes, options.bucket_elements, options.exact, len(plan.stage_ranks))
-    return Mesh(comm, options.tp_size, options.pp_size)
+    require_context_fit(model, comm.size, options)
+    return Mesh(comm, options.tp_size, options.pp_size, options.cp_size)
 
 
 def place_model(
@@ -50,6 +53,7 @@ def place_model(
 
 def shard_model(placement: Placement, mesh: Mesh, plan: PipelinePlan, options: EngineOptions) -> ShardedModel:
     """This rank's units, each with its buffers, in the ZeRO stage."""
+    blocks = options.block_count
     units = units_of(
         placement.groups,
         placement.ranks,
@@ -58,6 +62,7 @@ def shard_model(placement: Placement, mesh: Mesh, plan: PipelinePlan, options: E
         dtype=options.storage_dtype,
         recompute=options.recompute,
         meter=mesh.world.meter,
+        wrap=lambda layer: BlockGradients(layer, blocks // options.cp_size) if blocks > 1 else layer,
     )
     kind = OverlappedModel if options.overlap else ShardedModel
     return kind(units, options.stage, mesh.sharding, options.exact)

@@ -16,6 +16,7 @@ from minitrain.engine.guards.loop import overflow_ignored, require_progress
 from minitrain.engine.micro_batch import MicroBatch, Pass
 from minitrain.engine.precision import as_input
 from minitrain.engine.scores import Score, Scores, divisors
+from minitrain.engine.split_window import SplitWindow
 from minitrain.engine.training_state import TrainingState
 from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import narrow
@@ -102,8 +103,8 @@ class Engine(TrainingState):
                     loss_gradient,
                     lambda number: self._backward_pass(passes[number], number, examples),
                 )
-            if self.mesh.tensor.rank == self.mesh.context.rank == 0:
-                scores.add_terms(passes)
+            if self.mesh.tensor.rank == 0:
+                scores.add_terms(passes, self.mesh.context.rank)
             return scores.means(self.bookkeeping, self.reports, signal)
 
     def update(self, lr: float, *, loss: float = 0.0) -> dict[str, Any]:
@@ -177,20 +178,24 @@ class Engine(TrainingState):
                 x = as_input(x, self.options.master_dtype, self.options.storage_dtype)
             indices, documents = np.array(indices), None if documents is None else np.asarray(documents)
         step = self.position.step + 1 if training else 0
-        return Pass(x, batch.examples, nn.Context(training, self.options.seed, step, indices, {}, documents))
+        context = nn.Context(training, self.options.seed, step, indices, {}, documents)
+        if x is not None and self.options.block_count > 1:
+            window = SplitWindow(self.mesh.context, self.options.block_count, x, context)
+            x, context = window.own_tokens(x), window.own_context(context)
+        return Pass(x, batch.examples, context)
 
     def _scaled(self, doutputs: Array | None, each: Pass, divisor: float) -> Array | None:
         """The last layer's dy: that of the mean loss, times the loss scale, at the run's precision."""
         if doutputs is None or not each.examples:
             return None
-        dy = self._outputs.from_loss(doutputs) * float(self._scale / divisor)
+        dy = self._outputs.from_loss(doutputs, each) * float(self._scale / divisor)
         return narrow(dy.astype(self.options.master_dtype, copy=False), self.options.storage_dtype)
 
     @contextmanager
     def _backward_pass(self, each: Pass, number: int, global_examples: float) -> Iterator[None]:
         """Tell the layers what their own loss terms weigh, and then collect statistics such as BatchNorm's."""
         for term in each.context.loss_terms.values():
-            term.gradient = self._scale * each.examples / max(global_examples, 1)
+            term.gradient = self._scale * term.share * each.examples / max(global_examples, 1)
         if each.context.draws:
             each.context.draws.clear()  # A layer that runs its forward again must get the same masks.
         yield

@@ -1,7 +1,7 @@
 """Cut a model into units: open its containers into one chain of layers, and group neighbours by size."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from minitrain import nn
@@ -104,6 +104,7 @@ def units_of(
     dtype: DType,
     recompute: bool,
     meter: Meter,
+    wrap: Callable[[nn.Layer], nn.Layer] = lambda layer: layer,
 ) -> list[Unit]:
     """A unit for each group that `stages` puts in this pipeline `stage`.
 
@@ -125,7 +126,7 @@ def units_of(
         weighted = [link.name for link in group if link.parameters]
         name = weighted[0] if len(weighted) == 1 else f"{weighted[0]}…{weighted[-1]}"
         own = [parameter for parameter in parameters_of(group) if users[parameter] == (number,)]
-        unit = unit_for(name, _runnable(group, dtype, recompute), own, ranks, dtype, meter)
+        unit = unit_for(name, wrap(_runnable(group, dtype, recompute)), own, ranks, dtype, meter)
         for (numbers, _), tied in ties.items():
             if number in numbers:
                 unit = TiedCopy(tied, unit, ranks, number == numbers[0], [stages[n] for n in numbers])

@@ -12,6 +12,7 @@ from minitrain.nn.arrays import DType
 from minitrain.optim.loss_scale import LossScale
 
 BUCKET_SIZE = 512 * 1024
+_MOST_LISTED = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +34,24 @@ class EngineOptions:
 
     tp_size: int = 1
     slices: int | None = None
-    split_logits: bool = False  # Whether the loss can work on one tensor-parallel rank's share of the logits.
+    split_logits: bool = False  # Whether the loss can work on one rank's share of the logits.
     pp_size: int = 1
     pipeline: ScheduleSource = "1f1b"
     virtual_stages: int | None = None
+    cp_size: int = 1
+    context_blocks: int | None = None
 
     def __post_init__(self) -> None:
         validation.one_of("stage", self.stage, SHARDED)
         validation.one_of("precision", self.precision, STORAGE_BYTES)
         for name in ("exact", "recompute", "overlap", "split_logits"):
             self._set(name, bool(getattr(self, name)))
-        for name, least in {"seed": 0, "bucket_size": 0, "tp_size": 1, "pp_size": 1}.items():
+        for name, least in {"seed": 0, "bucket_size": 0, "tp_size": 1, "pp_size": 1, "cp_size": 1}.items():
             self._set(name, validation.whole_number(name, getattr(self, name), least))
         if self.virtual_stages is not None:
             self._set("virtual_stages", validation.whole_number("virtual_stages", self.virtual_stages, 1))
         self._set("slices", slices_for(self.slices, self.tp_size, self.exact))
+        self._set("context_blocks", blocks_for(self.context_blocks, self.cp_size, self.exact))
         self._set("clip_norm", validation.amount("clip_norm", self.clip_norm or 0))
         self._set("l2", validation.amount("l2", self.l2))
         self._set("ema", validation.share("ema", self.ema))
@@ -73,6 +77,10 @@ class EngineOptions:
     def slice_count(self) -> int:
         return self.slices or self.tp_size
 
+    @property
+    def block_count(self) -> int:
+        return self.context_blocks or self.cp_size
+
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
@@ -83,3 +91,26 @@ def slices_for(slices: int | None, tp_size: int, exact: bool) -> int:
             "--exact with --tp-size needs --slices, since its default depends on the number of ranks"
         )
     return tp_size if slices is None else validation.whole_number("slices", slices, least=1)
+
+
+def blocks_for(blocks: int | None, cp_size: int, exact: bool) -> int:
+    if blocks is None and exact and cp_size > 1:
+        raise UsageError(
+            "--exact with --cp-size needs --context-blocks, since its default depends on the number of ranks"
+        )
+    blocks = cp_size if blocks is None else validation.whole_number("context_blocks", blocks, least=1)
+    if not _can_share(blocks, cp_size, exact):
+        fitting = [
+            size for size in range(1, min(blocks, _MOST_LISTED) + 1) if _can_share(blocks, size, exact)
+        ]
+        rule = "divide it" if blocks % cp_size else "equal it or be a power of two, in an exact run"
+        raise UsageError(
+            f"with --context-blocks {blocks}, --cp-size must {rule}: it can be {', '.join(map(str, fitting))}, "
+            f"not {cp_size}"
+        )
+    return blocks
+
+
+def _can_share(blocks: int, ranks: int, exact: bool) -> bool:
+    """For equal bits, a rank's blocks must be one whole branch of the tree in which the blocks are added."""
+    return blocks % ranks == 0 and (not exact or ranks == blocks or ranks.bit_count() == 1)

@@ -6,6 +6,7 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.engine.micro_batch import Pass
+from minitrain.engine.split_window import BlockLogits
 from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import widen
 from minitrain.parallel.vocabulary import SplitLogits, SplitUnembedding
@@ -23,16 +24,28 @@ class ModelOutputs:
         if y is None:
             return None
         outputs: Any = widen(y)[: None if of.examples else 0]
-        if self._split_weight is not None:
-            outputs = SplitLogits(outputs, self._split_weight)
-            outputs = outputs if self._stay_split else np.asarray(outputs)
-        elif self._may_cache_y:
-            outputs = outputs.copy(order="K")  # A loss may work in place.
+        if window := of.context.ring:
+            outputs = BlockLogits([self._share(block) for block in window.blocks_of(outputs)], window)
+        else:
+            outputs = self._share(outputs)
+        if not self._stay_split:
+            outputs = np.asarray(outputs)
         of.output_shape = outputs.shape
         return outputs
 
-    def from_loss(self, doutputs: Array | SplitLogits) -> Array:
+    def from_loss(self, doutputs: Any, of: Pass) -> Array:
         """This rank's part of the outputs' gradient."""
+        if isinstance(doutputs, BlockLogits):
+            return np.concatenate([self._own_vocabulary(block) for block in doutputs.blocks], axis=1)
+        window = of.context.ring
+        return self._own_vocabulary(window.own_tokens(np.asarray(doutputs)) if window else doutputs)
+
+    def _share(self, y: Array) -> Array | SplitLogits:
+        if self._split_weight is not None:
+            return SplitLogits(y, self._split_weight)
+        return y.copy(order="K") if self._may_cache_y else y  # A loss may work in place.
+
+    def _own_vocabulary(self, doutputs: Array | SplitLogits) -> Array:
         weight = self._split_weight
         if isinstance(doutputs, SplitLogits):
             return doutputs.share

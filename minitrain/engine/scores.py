@@ -73,11 +73,14 @@ class Scores:
         self._rows[number] = *_counts(targets, len(outputs)), *sums
         return doutputs
 
-    def add_terms(self, passes: Sequence[Pass]) -> None:
+    def add_terms(self, passes: Sequence[Pass], context_rank: int) -> None:
         """What this rank's layers added to the loss. A micro-batch's terms count as often as it has examples."""
         for each in passes:
             terms = each.context.loss_terms.values() if each.examples else ()
-            self._terms += [(term.name, term.value * each.examples) for term in terms]
+            own = [
+                term for term in terms if term.share < 1 or context_rank == 0
+            ]  # All have a whole window's.
+            self._terms += [(term.name, term.value * term.share * each.examples) for term in own]
 
     def means(
         self, world: Communicator, reports: bool, signal: int = 0, empty: float = 0.0

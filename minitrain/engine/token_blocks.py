@@ -108,7 +108,7 @@ class Gathered(_OnBlocks):
         if not has_tokens(y) or y.shape[1] != window.window:
             raise UsageError(
                 f"context parallelism needs every layer to give (examples, {window.window} tokens, features), "
-                f"but layer {label(self.inner)} gave {np.shape(y)}"
+                f"but layer {_label(self.inner)} gave {np.shape(y)}"
             )
         return window.own_tokens(y), (cache, window)
 
@@ -136,7 +136,16 @@ def needs_whole_window(layer: nn.Layer) -> bool:
     return has_weights and any(needs_whole_window(inner) or _declares(inner, "uses_ring") for inner in inside)
 
 
-def label(layer: nn.Layer) -> str:
+def given_whole_window(layer: nn.Layer) -> Iterator[str]:
+    """The outermost layers that will be `Gathered`."""
+    if needs_whole_window(layer):
+        yield _label(layer)
+    else:
+        for inner in dict.fromkeys(member for _, member in held(vars(layer).items())):
+            yield from given_whole_window(inner) if isinstance(inner, nn.Layer) else ()
+
+
+def _label(layer: nn.Layer) -> str:
     while isinstance(layer, Wrapper):
         layer = layer.inner
     return f"{layer.name} ({type(layer).__name__})".strip()

@@ -80,10 +80,10 @@ class Context:
 
         Keep the term in the cache. In backward, add `term.gradient` · ∂value/∂v to the gradient of each v.
         """
-        key, share = f"loss term {name}", 1.0
+        (key, earlier), share = self.use(f"loss term {name}"), 1.0
         if self.places is not None and self.window:  # Each part of a window has a term of its own.
             key, share = f"{key} from {self.places[0]}", len(self.places) / self.window
-        term = self.loss_terms.setdefault(self.use(key), LossTerm(name, 0.0, share=share))
+        term = self.loss_terms.setdefault((key, earlier), LossTerm(name, 0.0, share=share))
         term.value = float(value)
         return term
 

@@ -20,6 +20,8 @@ from minitrain.nn.parameter import Parameter
 class LoRA(Layer):
     """`base` with an adapter: A is (in, rank) and B is (rank, out). B starts at zero, so nothing changes at first."""
 
+    is_tokenwise = True
+
     def __init__(self, base: Linear, rank: int, alpha: float) -> None:
         inputs, outputs = base.weight.shape
         self.base = base

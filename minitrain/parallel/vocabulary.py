@@ -108,11 +108,12 @@ class SplitLogits:
         )
 
 
-def split_cross_entropy(logits: Array | SplitLogits, targets: Array) -> tuple[Array, Any]:
+def split_cross_entropy(logits: Any, targets: Array) -> tuple[Array, Any]:
     """`nn.token_cross_entropy` that can do without whole logits."""
-    if not isinstance(logits, SplitLogits):
+    if isinstance(logits, np.ndarray):
         return nn.token_cross_entropy(logits, targets)
-    return logits.cross_entropy(token_targets(targets, np.broadcast_to(0.0, logits.shape)))
+    losses, dlogits = logits.cross_entropy(token_targets(targets, np.broadcast_to(0.0, logits.shape)))
+    return losses, dlogits
 
 
 def _own_rows(weight: SplitParameter, tokens: Array) -> tuple[Array, Array]:

@@ -106,7 +106,7 @@ def workload(settings: Settings, parameters: float, ranks: int) -> Workload:
     arrays = len(make_optimizer(settings).state_names) + bool(settings.ema)
     return Workload(
         parameters,
-        settings.replicas_on(ranks),
+        settings.replicas_on(ranks) * settings.cp_size,
         settings.precision,
         arrays,
         rounds(settings, ranks),

@@ -9,9 +9,10 @@ from typing import Any
 from minitrain import validation
 from minitrain.comm.communicator import COLLECTIVES, DEFAULT_TIMEOUT
 from minitrain.data.text.token_files import TOKEN_TYPES
-from minitrain.engine.options import BUCKET_SIZE, slices_for
+from minitrain.engine.options import BUCKET_SIZE, blocks_for, slices_for
 from minitrain.engine.precision import master_dtype, storage_dtype
 from minitrain.engine.scheduling import ScheduleSource, schedule_name
+from minitrain.engine.split_window import require_even_blocks
 from minitrain.errors import UsageError
 from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
 from minitrain.nn.arrays import DType
@@ -38,6 +39,7 @@ FREE_ON_RESUME = {
         "token_type",
         "tp_size",
         "pp_size",
+        "cp_size",
         "pipeline",
         "virtual_stages",
     ),
@@ -58,6 +60,8 @@ _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
             "tp_size",
             "pp_size",
             "slices",
+            "cp_size",
+            "context_blocks",
             "virtual_stages",
         ),
     ),
@@ -113,6 +117,8 @@ class Settings:
     pipeline: ScheduleSource = "1f1b"
     virtual_stages: int | None = None
     slices: int | None = None
+    cp_size: int = 1
+    context_blocks: int | None = None
     collectives: str = "ordered"
     bucket_size: int = BUCKET_SIZE
     recompute: bool = False
@@ -170,6 +176,9 @@ class Settings:
                 "--exact needs --micro-batch-size, since its default depends on the number of ranks"
             )
         slices_for(self.slices, self.tp_size, self.exact)
+        blocks = blocks_for(self.context_blocks, self.cp_size, self.exact)
+        if self.context is not None and blocks > 1:
+            require_even_blocks(self.context, blocks)
         if self.exact and self.collectives != "ordered":
             raise UsageError(f"--exact needs --collectives ordered: {self.collectives} adds in another order")
 
@@ -187,7 +196,7 @@ class Settings:
 
     def replicas_on(self, ranks: int) -> int:
         """The data-parallel size."""
-        return max(ranks // (self.tp_size * self.pp_size), 1)
+        return max(ranks // (self.tp_size * self.pp_size * self.cp_size), 1)
 
     def micro_batch_on(self, ranks: int) -> int:
         """By default one for each replica; in a pipeline 4P, which keeps the bubble under a fifth."""
@@ -202,6 +211,7 @@ class Settings:
         """The settings that a resumed run must keep, as JSON holds them."""
         values = {name: value for name, value in self.as_dict().items() if name not in FREE_ON_RESUME}
         values["slices"] = (self.slices or 1) if self.exact else None  # Otherwise the bits may change anyway.
+        values["context_blocks"] = (self.context_blocks or 1) if self.exact else None
         return values | {"hidden": self.hidden and list(self.hidden)}
 
     @classmethod

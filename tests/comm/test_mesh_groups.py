@@ -18,7 +18,8 @@ def term(rank):
 
 def everything(world):
     def members(mesh):
-        return {name: group.all_gather_objects(world.rank) for name, group in mesh.groups.items()}
+        groups = {name: group for name, group in vars(mesh).items() if name != "world"}
+        return {name: group.all_gather_objects(world.rank) for name, group in groups.items()}
 
     mesh, counted = Mesh(world, cp_size=2, ep_size=2), world.with_own_counters()
     return {

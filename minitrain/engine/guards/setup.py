@@ -8,6 +8,7 @@ from minitrain.comm.mesh import Mesh
 from minitrain.comm.shared_errors import on_each_rank
 from minitrain.engine.grouping import buffers_of, chain_of
 from minitrain.engine.guards import memory
+from minitrain.engine.guards.context import advise_on_whole_windows
 from minitrain.engine.guards.ranks import model_facts, require_agreement
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.placement import Placement, advise_on_cutting
@@ -45,5 +46,7 @@ def check_placement(
     )
     if world.rank == 0 and mesh.sharding.size > 1:
         advise_on_cutting(options.stage, chain_of(model))
+    if world.rank == 0 and options.cp_size > 1:
+        advise_on_whole_windows(model)
     if world.rank == 0 and options.tp_size > 1 and not placement.describe()["split"]:
         warn(f"no layer of this model can be cut into {options.slices} slices, so all of it stays replicated")

@@ -68,4 +68,4 @@ def _parameters(trainer: Training) -> int:
 
 
 def _mesh(trainer: Training) -> dict[str, int]:
-    return {name: group.size for name, group in trainer.engine.mesh.groups.items()}
+    return trainer.engine.mesh.sizes
