@@ -55,6 +55,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
         "starting weights: a run folder, an export, a GPT-2 folder or hf:NAME",
         metavar="SOURCE",
     )
+    add("--lora-rank", "freeze the model, and train LoRA adapters of this rank", type=int, metavar="R")
     add("--seed", "keys the weights, the order, augmentation and dropout", type=int)
     add("--no-shuffle", "take examples in file order", action="store_false", dest="shuffle")
 
@@ -78,7 +79,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("optimisation")
     add("--optimizer", "adam-uncorrected has no bias correction", choices=CHOICES["optimizer"])
     add("--lr --init_lr", "the learning rate, or the schedule's peak", type=float)
-    add("--momentum", "for sgd and nesterov", type=float)
+    add("--momentum", "for sgd, nesterov and muon, which takes 0.95 in place of 0", type=float)
     add("--beta1", "the decay of Adam's mean gradient", type=float)
     add("--beta2", "the decay of Adam's mean square", type=float)
     add(
