@@ -47,19 +47,24 @@ def step(engine, batch, size=None, lr=0.05):
 
 def loop_and_trainer(world):
     """Batches of 16 are divided as the contract does; those of 23, 23 and 1 leave ranks with an empty array."""
-    hashes = {}
+    hashes, x = {}, X[..., None]  # Seven values per channel, so that BatchNorm can take one example.
+
+    def model():
+        layers = nn.Linear(1, 3), nn.BatchNorm(3), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(21, 3)
+        return nn.Sequential(*layers)
+
     for stage, precision, size in product(STAGES, ("fp32", "fp16"), (16, 23)):
         shared = {"stage": stage, "precision": precision, "bucket_size": 0, "clip_norm": 0.5}
         settings = Settings(lr=0.05, batch_size=size, micro_batch_size=3, drop_last=size == 16, **shared)
         trainer, engine = (
-            Trainer(normalised(), (X, Y), (), settings),
-            Engine(normalised(), optim.Adam(), **shared),
+            Trainer(model(), (x, Y), (), settings),
+            Engine(model(), optim.Adam(), **shared),
         )
         for number in range(1, 5):
             trainer.step()
             batch = trainer.batch(number)
             for mine in micro_batches(batch, 3, world.rank, world.size):
-                logits, cache = engine.forward(X[mine], indices=mine)
+                logits, cache = engine.forward(x[mine], indices=mine)
                 dlogits = nn.cross_entropy(logits, Y[mine])[1]
                 if size == 16:
                     engine.backward(dlogits / len(batch), cache)

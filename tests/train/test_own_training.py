@@ -197,15 +197,8 @@ def test_numpys_numbers_are_pythons():
 
 
 def test_weights_that_are_not_finite_never_replace_a_good_checkpoint():
-    calls = []
-
-    def loss(logits, labels):
-        calls.append(1)
-        losses, gradient = nn.cross_entropy(logits, labels)
-        return losses, gradient * (np.nan if len(calls) == 3 else 1)
-
     with pytest.raises(RunError, match="not finite after step 3, so nothing was saved"):
-        trainer(options={"loss": loss}, checkpoint_every=1).fit("run")
+        trainer(options={"schedule": lambda t: 1e300 if t == 2 else 0.01}, checkpoint_every=1).fit("run")
     survivor = trainer()
     survivor.load("run")
     assert survivor.engine.position.step == 2
