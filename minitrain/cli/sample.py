@@ -1,27 +1,30 @@
-"""`minitrain sample RUN|SOURCE`: print a prompt, and a GPT's continuation of it as it is made."""
+"""`minitrain sample RUN|SOURCE`: print a language model's continuation of a prompt, or its answer, as it is made."""
 
 import argparse
 import sys
-from itertools import islice
+from contextlib import suppress
 
 from minitrain import validation
-from minitrain.data.text.windows import Tokenizer
+from minitrain.data.text.tokenizing import Characters, Tokenizer
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.tokenizer import load_tokenizer
-from minitrain.models.generation import as_text, attach, continuation
+from minitrain.models.generation import as_text, generate
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.train.init_from import open_weights
+
+_SOURCES = "a folder in Hugging Face's format, or hf:NAME"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="RUN|SOURCE", help="a gpt run or its export, a GPT-2 folder, or hf:NAME")
-    add("--prompt", default="\n", metavar="TEXT", help="the text to continue (default: a line break)")
-    add("--tokens", type=int, default=200, metavar="N", help="how many to add (default: 200)")
+    add("source", metavar="RUN|SOURCE", help=f"a gpt or llama run or its export, {_SOURCES}")
+    add("--prompt", metavar="TEXT", help="the text to continue (default: a line break)")
+    add("--chat", action="store_true", help="send the prompt through the chat template, and print the answer")
+    add("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     add("--temperature", type=float, default=1.0, metavar="T", help="0 takes the likeliest (default: 1)")
     add("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens (default: all)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same text (default: 0)")
-    add("--tokenizer", metavar="SOURCE", help="for a run on token files: a GPT-2 folder, or hf:NAME")
+    add("--tokenizer", metavar="SOURCE", help=f"for a run on token files: {_SOURCES}")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,22 +33,22 @@ def run(args: argparse.Namespace) -> int:
     validation.amount("--temperature", args.temperature)
     if args.top_k is not None:
         validation.whole_number("--top-k", args.top_k, least=1)
+    if args.chat and args.prompt is None:
+        raise UsageError("--chat needs a --prompt to answer")
 
     blueprint = Blueprint.from_source(args.source)
-    tokenizer = _tokenizer(args, blueprint)
-    prompt = tokenizer.encode(args.prompt).tolist()
-    if not prompt:
-        raise UsageError("--prompt is empty, and a GPT needs one token to start from")
+    tokenizer, vocabulary = _tokenizer(args, blueprint)
+    shown, prompt = _prompt(args, tokenizer)
     if max(prompt) >= blueprint.vocabulary:
         raise UsageError(
             f"the prompt has token {max(prompt)}, and the model knows only {blueprint.vocabulary}"
         )
     model = blueprint.model()
-    attach(model, open_weights(args.source, model))
+    choice = {"tokens": args.tokens, "temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
+    limits = {"context": blueprint.positions, "stop": tokenizer.stop_tokens, "vocabulary": vocabulary}
+    tokens = generate(model, open_weights(args.source, model), prompt, **choice | limits)
 
-    choice = {"temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
-    tokens = islice(continuation(model, prompt, blueprint.context, **choice), args.tokens)
-    print(args.prompt, end="", flush=True)
+    print(shown, end="", flush=True)
     for piece in as_text(prompt, tokens, tokenizer.decode):
         print(piece, end="", flush=True)
         if getattr(sys.stdout, "reader_left", False):  # As under `| head`.
@@ -54,14 +57,41 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tokenizer(args: argparse.Namespace, blueprint: Blueprint) -> Tokenizer:
-    if args.tokenizer is not None:
-        if "characters" in (blueprint.tokenizer or {}):
+def _tokenizer(args: argparse.Namespace, blueprint: Blueprint) -> tuple[Tokenizer, int]:
+    """And how many tokens it can spell. A model's vocabulary may be padded a little beyond that."""
+    described = blueprint.tokenizer or {}
+    if "characters" in described:
+        if args.tokenizer is not None:
             raise UsageError(f"{args.source} was trained on characters, so --tokenizer does not apply")
-        return load_tokenizer(args.tokenizer)
-    if (tokenizer := blueprint.open_tokenizer()) is None:
+        return Characters(described["characters"]), blueprint.vocabulary
+    if (source := args.tokenizer or described.get("published")) is None:
         raise UsageError(
-            f"{args.source} has no tokenizer. Name the one that made its tokens, such as "
+            f"{args.source} has no tokenizer.json. Name the tokenizer that made its tokens, such as "
             "--tokenizer hf:openai-community/gpt2"
         )
-    return tokenizer
+    tokenizer = load_tokenizer(source)
+    if 2 * tokenizer.size < blueprint.vocabulary:
+        raise UsageError(
+            f"the tokenizer of {source} has {tokenizer.size:,} tokens and the model {blueprint.vocabulary:,}, so "
+            "they do not belong together; name the right one with --tokenizer"
+        )
+    return tokenizer, tokenizer.size
+
+
+def _prompt(args: argparse.Namespace, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """What to print first, and the tokens that the model reads."""
+    start = [] if tokenizer.start_token is None else [tokenizer.start_token]
+    if args.prompt is None:
+        with suppress(UsageError):
+            if line_break := tokenizer.encode("\n").tolist():
+                return "\n", start + line_break
+        first = start or [tokenizer.end_token or 0]  # This vocabulary has no line break.
+        return "" if start or tokenizer.end_token is not None else tokenizer.decode(first), first
+    if args.chat:
+        text = tokenizer.chat_text([{"role": "user", "content": args.prompt}], add_generation_prompt=True)
+        shown, prompt = "", tokenizer.encode(text).tolist()
+    else:
+        shown, prompt = args.prompt, start + tokenizer.encode(args.prompt).tolist()
+    if not prompt:
+        raise UsageError("--prompt is empty, and this model needs one token to start from")
+    return shown, prompt

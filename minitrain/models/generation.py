@@ -1,29 +1,82 @@
-"""Make text with a GPT: predict the next token, draw it, append it, and go round again."""
+"""Make text with a language model: predict the next token, draw it, append it, and go round again."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from minitrain import nn
+from minitrain import nn, validation
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
+from minitrain.nn.hyperparameters import is_built_in
 from minitrain.nn.losses import log_softmax
 from minitrain.randomness import generator
 
 
-def continuation(
-    model: nn.Sequential, prompt: list[int], length: int, *, temperature: float, top_k: int | None, seed: int
+def generate(
+    model: nn.Layer,
+    weights: Mapping[str, Array],
+    prompt: Iterable[int],
+    *,
+    context: int,
+    tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    stop: Collection[int] = (),
+    vocabulary: int | None = None,
 ) -> Iterator[int]:
-    """Tokens without end. The model sees the latest `length`, and reads all of them anew for each token."""
-    *body, head = model.layers.values()
-    window, rng, context = prompt[-length:], generator(seed, "sample"), nn.Context(training=False)
-    while True:
-        x = np.array([window])
+    """Up to `tokens` tokens that follow `prompt`, ending before the first one that is in `stop`.
+
+    The model sees the latest `context` tokens. Only tokens below `vocabulary` are drawn, if that is given.
+    """
+    window, rng = [int(token) for token in prompt], generator(seed, "sample")
+    if not window:
+        raise UsageError("the prompt is empty, and a language model needs one token to start from")
+    validation.whole_number("context", context, least=1)
+    validation.amount("temperature", temperature)
+    predict = _Predictor(with_weights(model, weights), context, min(len(window) + tokens, context))
+
+    def made() -> Iterator[int]:
+        for _ in range(tokens):
+            window.append(draw(predict(window)[:vocabulary], temperature, top_k, rng))
+            if window[-1] in stop:
+                return
+            yield window[-1]
+
+    return made()
+
+
+class _Predictor:
+    """The logits of the token that follows a growing text. With a key-value cache, each token is read once."""
+
+    def __init__(self, model: nn.Layer, context: int, capacity: int) -> None:
+        self.model, self.context = model, context
+        self.cache, self.cached = nn.KVCache(capacity), 0
+        # A layer of the user's own may know nothing of the cache, and would then see only the newest token.
+        layers = model.named_layers().values()
+        is_ours = all(map(is_built_in, layers))
+        self.layers = list(model.layers.values()) if is_ours and isinstance(model, nn.Sequential) else []
+
+    def __call__(self, text: list[int]) -> Array:
+        if not self.layers or not isinstance(self.layers[-1], nn.Linear | nn.Unembedding):
+            return _last(self.model.forward(np.array([text[-self.context :]]), nn.Context(training=False))[0])
+        if len(text) <= self.context:
+            x, places = np.array([text[self.cached :]]), np.arange(self.cached, len(text))
+            context = nn.Context(training=False, draws={}, kv_cache=self.cache, places=places)
+            self.cached = len(text)
+        else:  # The window slides, so every token has a new position, and what is cached no longer holds.
+            x, context = np.array([text[-self.context :]]), nn.Context(training=False)
+        *body, head = self.layers
         for layer in body:
-            x, _ = layer.forward(x, context)
-        logits, _ = head.forward(x[:, -1:], context)  # Only the last place predicts something new.
-        window = [*window, draw(logits[0, 0], temperature, top_k, rng)][-length:]
-        yield window[-1]
+            x = layer.forward(x, context)[0]
+        return _last(head.forward(x[:, -1:], context)[0])  # Only the last place predicts something new.
+
+
+def _last(logits: Array) -> Array:
+    if logits.ndim != 3:
+        raise UsageError(f"a language model gives logits (N, L, vocabulary), not {logits.shape}")
+    return logits[0, -1]
 
 
 def draw(logits: Array, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
@@ -54,9 +107,16 @@ def as_text(prompt: list[int], tokens: Iterable[int], decode: Callable[[list[int
         yield piece
 
 
-def attach(model: nn.Layer, weights: Mapping[str, Array]) -> None:
-    """Weights alone, for forward passes. An Engine would add gradients and an optimiser's state."""
+def with_weights(model: nn.Layer, weights: Mapping[str, Array]) -> nn.Layer:
+    """A copy of the layers, for forward passes, that shares `weights`. An Engine may hold the model itself."""
+    replacements: dict[int, object] = {}
     for name, parameter in model.named_parameters().items():
         if name not in weights or (values := weights[name]).shape != parameter.shape:
-            raise UsageError(f"the weights do not fit their config.json: {name} should be {parameter.shape}")
-        parameter.data = values
+            raise UsageError(f"the weights do not fit the model: {name} should be {parameter.shape}")
+        replacements[id(parameter)] = filled = nn.Parameter(parameter.shape, parameter.init)
+        filled.data = values
+    model = copy.deepcopy(model, replacements)
+    model.prepare(np.float32)
+    for name, buffer in model.named_buffers().items():
+        buffer.data = weights[name]
+    return model

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from minitrain import models, nn
-from minitrain.data.text.windows import Characters, Tokenizer
+from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.hub import HUB, TOKENIZER
 from minitrain.interop.huggingface.reading import is_published, read_published
-from minitrain.interop.huggingface.tokenizer import load_tokenizer, tokenizer_files
+from minitrain.interop.huggingface.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.rotary import Scaling
 from minitrain.runs.folder import CONFIG, read_config
@@ -58,14 +58,7 @@ class Blueprint:
         unused = _OF_LLAMA if self.recipe == "gpt" else ()
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
-    def shape(self) -> dict[str, Any]:
-        """The arguments of the model's function, and as "context" the positions that it knows."""
-        shape = self.config() | {"context": self.positions}
-        return {
-            name: value for name, value in shape.items() if name not in ("positions", "tokenizer", "recipe")
-        }
-
-    def open_tokenizer(self) -> Tokenizer | None:
+    def open_tokenizer(self) -> Tokenizer | Characters | None:
         if self.tokenizer is None:
             return None
         if "characters" in self.tokenizer:

@@ -17,6 +17,7 @@ from minitrain.interop.safetensors_file import SUFFIX
 from minitrain.nn.arrays import Array
 from minitrain.nn.lora import is_adapter
 from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
+from minitrain.runs.layer_settings import layer_settings, require_same_layers
 from minitrain.runs.stored_weights import CheckpointWeights
 
 
@@ -55,12 +56,9 @@ def with_own_tokenizer(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str
 
 
 def _published_weights(source: str | Path, model: nn.Layer) -> Mapping[str, Array]:
-    """As many positions as `model` has. No tensor's shape shows the number of heads, so it is checked here."""
+    """As many positions as `model` has. No tensor's shape shows its heads or its rotary angles, so compare those."""
     published = read_published(source)
-    heads = published.shape["heads"]
-    for name, layer in model.named_layers().items():
-        if isinstance(ours := getattr(layer, "heads", None), int) and ours != heads:
-            raise UsageError(f"{source} has {heads} heads, but the model's {name} has {ours}")
+    require_same_layers(layer_settings(published.model()), model, Path(source))
     if positions := model.named_parameters().get("positions.weight"):
         published = replace(published, shape={**published.shape, "context": positions.shape[0]})
     return published.weights()

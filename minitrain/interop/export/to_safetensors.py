@@ -7,12 +7,11 @@ from typing import Any
 
 from minitrain import __version__
 from minitrain.errors import UsageError
-from minitrain.interop.huggingface.reading import FORMATS
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
 from minitrain.interop.pytorch.weights_file import layouts_by_name, write_export
 from minitrain.interop.safetensors_file import SUFFIX
 from minitrain.nn.arrays import Array
-from minitrain.recipes.blueprint import Blueprint
+from minitrain.recipes.blueprint import TEXT_RECIPES, Blueprint
 from minitrain.recipes.catalogue import is_recipe_run, model_of_run
 from minitrain.runs.folder import CHECKPOINT, read_config
 from minitrain.runs.stored_weights import CheckpointWeights
@@ -32,7 +31,7 @@ def export_file(
     metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
-        metadata |= Blueprint.from_config(config).metadata() if config["recipe"] in FORMATS else {}
+        metadata |= Blueprint.from_config(config).metadata() if config["recipe"] in TEXT_RECIPES else {}
     if "class_names" in config:
         metadata["class_names"] = json.dumps(config["class_names"])
     layouts = _layouts_of_run(config, weights)

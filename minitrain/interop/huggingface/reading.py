@@ -91,6 +91,15 @@ def read_published(source: str | Path) -> Published:
     return Published(source, architecture, FORMATS[architecture].shape_from(config))
 
 
+def load_model(source: str | Path, dropout: float = 0.0) -> nn.Sequential:
+    """The layers of a GPT-2 or a Llama. Its weights come from `load_weights`, or from a Trainer's `init_from`."""
+    return read_published(source).model(dropout)
+
+
+def load_weights(source: str | Path) -> StoredWeights:
+    return read_published(source).weights()
+
+
 def _weight_files(source: str | Path) -> list[Path]:
     """One file, or the shards that an index lists. Like transformers, we take the one file if both are there."""
     folder, names = local_folder(source), [WEIGHTS]

@@ -2,17 +2,26 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from minitrain import nn, validation
+from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import UsageError
 from minitrain.files import write_text
 from minitrain.interop.huggingface import hub
 from minitrain.interop.huggingface.reading import FORMATS, is_published
-from minitrain.interop.huggingface.tokenizer import ROLES, Tokenizer
+from minitrain.interop.huggingface.tokenizer import Tokenizer
+from minitrain.interop.huggingface.writing_tokenizers import NO_SPECIAL_IDS, portable_files
 from minitrain.interop.safetensors_file import write_tensors
 from minitrain.nn.arrays import Array
+from minitrain.nn.lora import LoRA, merge_lora
 from minitrain.runs.folder import CONFIG
+from minitrain.runs.layer_settings import layer_settings
 
 # What transformers would read of an earlier model in the same folder, and take for this one's.
 _LEFTOVERS = (
@@ -22,80 +31,67 @@ _LEFTOVERS = (
 )
 
 
-def write_folder(
-    folder: Path,
-    architecture: str,
-    shape: Mapping[str, Any],
+def save_model(
+    folder: str | Path,
+    model: nn.Layer,
     weights: Mapping[str, Array],
-    tokenizer: Tokenizer | None = None,
+    tokenizer: Tokenizer | Characters | None = None,
     *,
-    dropout: float = 0.0,
+    context: int = 2048,
     overwrite: bool = False,
 ) -> dict[str, Array]:
-    """`architecture` and `shape` are as in `Published`. Returns the tensors as written."""
+    """Write a `models.gpt` or a `models.llama`, with any LoRA merged, and return the tensors as written.
+
+    `context` is the longest text that a Llama should be given. Under mpirun, call this on one rank.
+    """
+    folder = Path(folder)
     _require_free(folder, overwrite)
-    layout = FORMATS[architecture]
-    tensors: dict[str, Array] = layout.to_theirs(weights, shape)
-    ids = _special_ids(tokenizer)
-    config = layout.config_for(shape, dropout) | ids | {"dtype": tensors[layout.EMBEDDING].dtype.name}
-    files = {CONFIG: _json(config)}
-    if tokenizer:
-        generation = {key: value for key, value in tokenizer.generation_config.items() if key[:1] != "_"}
-        files[hub.GENERATION_CONFIG] = _json(generation | ids)
-        files[hub.TOKENIZER_CONFIG] = _json(_tokenizer_config(tokenizer, shape["context"]))
-        files[hub.TOKENIZER] = tokenizer.files[hub.TOKENIZER]
+    layout, shape = _recognise(model, validation.whole_number("context", context, least=1))
+    merged = dict(merge_lora(model, weights))
+    expected = {
+        name: parameter.shape for name, parameter in layout.model_for(shape).named_parameters().items()
+    }
+    if {name: np.shape(tensor) for name, tensor in merged.items()} != expected:
+        raise UsageError("the weights do not fit the model: their names or shapes differ")
+    tensors: dict[str, Array] = layout.to_theirs(merged, shape)
+
+    files = portable_files(tokenizer, shape["context"]) if tokenizer else {}
+    ids = {key: files.get(hub.GENERATION_CONFIG, NO_SPECIAL_IDS)[key] for key in NO_SPECIAL_IDS}
+    dropout = getattr(model.named_layers().get("dropout"), "rate", 0.0)
+    files[CONFIG] = layout.config_for(shape, dropout) | ids | {"dtype": tensors[layout.EMBEDDING].dtype.name}
 
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / hub.WEIGHTS, tensors, {})
-    for name, text in files.items():
-        write_text(folder / name, text)
+    for name, content in files.items():
+        write_text(folder / name, json.dumps(content, indent=None if name == hub.TOKENIZER else 2) + "\n")
     for path in [path for pattern in _LEFTOVERS for path in folder.glob(pattern) if path.name not in files]:
         path.unlink()
     return tensors
 
 
-def character_tokenizer(characters: str, chat_template: str | None = None) -> Tokenizer:
-    """One token per character. Its unknown token is not in the vocabulary, so other text is refused."""
-    split = {"type": "Split", "pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
-    vocabulary = {character: token for token, character in enumerate(characters)}
-    described = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": split,
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
-        "decoder": {"type": "Fuse"},
+def _recognise(model: nn.Layer, context: int) -> tuple[ModuleType, dict[str, Any]]:
+    """The format and the shape from which the same layers are built again. A changed model has none."""
+    for layout in FORMATS.values():
+        with suppress(KeyError, AttributeError):
+            shape = layout.shape_of(model.named_layers(), context)
+            if _computation(layout.model_for(shape)) == _computation(model):
+                return layout, shape
+    raise UsageError(
+        "transformers can run only the layers of models.gpt and models.llama, unchanged except for LoRA; "
+        "for another model, use minitrain.pytorch.to_state_dict"
+    )
+
+
+def _computation(model: nn.Layer) -> list[tuple[str, type, object]]:
+    """Each layer's name, class and settings, in order. A LoRA counts as the Linear that it is merged into."""
+    layers, settings = model.named_layers(), layer_settings(model)
+    adapted = {name for name, layer in layers.items() if isinstance(layer, LoRA)}
+    paths = {
+        name: f"{name}.base" if name in adapted else name
+        for name in layers
+        if name.rpartition(".")[0] not in adapted
     }
-    config = {"chat_template": chat_template}
-    return Tokenizer({hub.TOKENIZER: json.dumps(described), hub.TOKENIZER_CONFIG: _json(config)}, "the run")
-
-
-def _special_ids(tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """An id that is None is written too, or transformers would take its architecture's default."""
-    if tokenizer is None:
-        return {f"{role}_id": None for role in ROLES}
-    ids: dict[str, Any] = {
-        f"{role}_id": tokenizer.token_id(tokenizer.special_tokens.get(role)) for role in ROLES
-    }
-    return ids | ({"eos_token_id": sorted(tokenizer.stop_tokens)} if len(tokenizer.stop_tokens) > 1 else {})
-
-
-def _tokenizer_config(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
-    """Only what both versions of transformers read alike."""
-    kept = {key: tokenizer.config.get(key) for key in ("padding_side", "truncation_side", "chat_template")}
-    kept["chat_template"] = tokenizer.files.get(hub.CHAT_TEMPLATE, kept["chat_template"])
-    extra = tokenizer.config.get("additional_special_tokens") or tokenizer.config.get("extra_special_tokens")
-    if isinstance(extra, list):
-        kept["additional_special_tokens"] = [
-            each["content"] if isinstance(each, dict) else each for each in extra
-        ]
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # It takes tokenizer.json as it is.
-        "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would embed token_type_ids too.
-        "model_max_length": context,
-        "clean_up_tokenization_spaces": False,
-        **tokenizer.special_tokens,
-        **{key: value for key, value in kept.items() if value is not None},
-    }
+    return [(name, type(layers[path]), settings.get(path)) for name, path in paths.items()]
 
 
 def _require_free(folder: Path, overwrite: bool) -> None:
@@ -109,7 +105,3 @@ def _require_free(folder: Path, overwrite: bool) -> None:
         )
     if any(folder.iterdir()) and not overwrite:
         raise UsageError(f"{folder} is not empty; give --overwrite to replace the model in it")
-
-
-def _json(value: Mapping[str, Any]) -> str:
-    return json.dumps(value, indent=2) + "\n"

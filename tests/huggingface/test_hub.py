@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpt2 import tiny
+from tests.huggingface import tiny
 from tests.jobs import run_program
 
 PROGRAM = """
