@@ -6,6 +6,7 @@ from typing import Any
 from minitrain.errors import UsageError
 from minitrain.oracles.references import exchange
 from minitrain.oracles.references.exchange import FIRST_LOSS_SCALE, LR_DECAY_EVERY, REPLICAS
+from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
 from minitrain.train.settings import Settings
 
@@ -20,13 +21,19 @@ class Framework:
 _IN_TORCH = dict.fromkeys(("xla-convnet", "mlp", "gpt"), "in_torch")
 FRAMEWORKS = {
     "jax": Framework(
-        {"flax-cnn": "in_flax", "haiku-resnet": "in_haiku", "mlp": "in_flax", "gpt": "in_flax"},
+        {
+            "flax-cnn": "in_flax",
+            "haiku-resnet": "in_haiku",
+            "mlp": "in_flax",
+            "gpt": "in_flax",
+            "llama": "in_flax",
+        },
         ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm"),
         1,
     ),
     "mlx": Framework(dict.fromkeys(("mlx-resnet", "mlp", "gpt"), "in_mlx"), ("mlx",), REPLICAS),
     "xla": Framework(_IN_TORCH, ("torch", "torch_xla"), REPLICAS),
-    "torch": Framework(_IN_TORCH, ("torch", "numpy"), REPLICAS),
+    "torch": Framework(_IN_TORCH | {"llama": "in_torch"}, ("torch", "numpy"), REPLICAS),
 }
 PRECISIONS = ("fp64", "fp32", "fp16")
 MESH_SETTINGS = ("tp_size", "pp_size", "pipeline", "slices")  # minitrain's side alone may have a mesh.
@@ -87,9 +94,11 @@ class Case:
             # At the full rate so small a batch diverges, and rounding then grows a hundredfold a step.
             defaults = RECIPES[self.recipe].defaults
             changes["lr"] = defaults["lr"] * batch / defaults["batch_size"]
-        if self.recipe == "gpt":
+        if self.recipe in TEXT_RECIPES:
             del changes["epochs"]
             changes |= _SMALL_GPT | {"train_steps": max(steps, self.usual_steps)}
+        if self.recipe == "llama":
+            changes |= {"kv_heads": exchange.KV_HEADS, "ffn_width": exchange.FFN_WIDTH}
         return recipe_settings(self.recipe, stage=stage, steps=steps, precision=self.precision, **changes)
 
 

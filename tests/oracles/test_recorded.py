@@ -17,6 +17,7 @@ QUICK = {
     "xla-xla-convnet-fp64",
     "torch-mlp-fp64",
     "torch-gpt-fp64",
+    "torch-llama-fp64",
 }
 
 
@@ -41,7 +42,7 @@ def test_agrees_with_the_recording(case, capsys):
     status, printed = oracle(capsys, case.framework, "--recipe", case.recipe, "--precision", case.precision)
     assert (status, printed.count("PASS")) == (0, 1), printed
     assert all(what in printed for what in ("logits", "loss", "gradients", "weights", "evaluation logits"))
-    assert ("BatchNorm" in printed) == (case.recipe not in ("mlp", "flax-cnn", "gpt"))
+    assert ("BatchNorm" in printed) == (case.recipe not in ("mlp", "flax-cnn", "gpt", "llama"))
     if case.precision == "fp16":
         records = [json.loads(line) for line in Path("out/ours/metrics.jsonl").read_text().splitlines()]
         scales = [record["loss_scale"] for record in records]

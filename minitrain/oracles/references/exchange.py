@@ -25,6 +25,7 @@ LR_DECAY_EVERY, SCALE_GROWTH_EVERY = 20, 4
 FIRST_LOSS_SCALE = 2.0**20
 # A GPT smaller than the recipe's, and a shorter warm-up.
 LAYERS, HEADS, WIDTH, CONTEXT, WARMUP_STEPS = 2, 4, 32, 16, 5
+KV_HEADS, FFN_WIDTH = 2, 48  # The Llama has these besides.
 
 
 def watched_steps(steps: int) -> set[int]:

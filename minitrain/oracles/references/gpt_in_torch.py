@@ -18,9 +18,9 @@ def named(**modules: Any) -> Any:
 
 
 class Residual(nn.Module):
-    def __init__(self, **modules: Any) -> None:
+    def __init__(self, norm: Any, **modules: Any) -> None:
         super().__init__()
-        self.branch = named(norm=nn.LayerNorm(WIDTH), **modules)
+        self.branch = named(norm=norm, **modules)
 
     def forward(self, x: Any) -> Any:
         return x + self.branch(x)
@@ -47,8 +47,18 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(CONTEXT, WIDTH)
         for number in range(1, LAYERS + 1):
-            attention = Residual(qkv=nn.Linear(WIDTH, 3 * WIDTH), heads=Heads(), out=nn.Linear(WIDTH, WIDTH))
-            mlp = Residual(up=nn.Linear(WIDTH, 4 * WIDTH), gelu=GELU(), down=nn.Linear(4 * WIDTH, WIDTH))
+            attention = Residual(
+                nn.LayerNorm(WIDTH),
+                qkv=nn.Linear(WIDTH, 3 * WIDTH),
+                heads=Heads(),
+                out=nn.Linear(WIDTH, WIDTH),
+            )
+            mlp = Residual(
+                nn.LayerNorm(WIDTH),
+                up=nn.Linear(WIDTH, 4 * WIDTH),
+                gelu=GELU(),
+                down=nn.Linear(4 * WIDTH, WIDTH),
+            )
             self.add_module(f"block{number}", named(attention=attention, mlp=mlp))
         self.norm = nn.LayerNorm(WIDTH)
 

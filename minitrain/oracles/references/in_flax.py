@@ -1,5 +1,5 @@
 # mypy: allow-subclassing-any, allow-untyped-decorators
-"""`flax-cnn`, `mlp` and `gpt` in Flax and optax, driven by RedCoast's Trainer, which is pmap underneath."""
+"""`flax-cnn`, `mlp`, `gpt` and `llama` in Flax and optax, driven by RedCoast's Trainer, which uses pmap."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import optax
 import redco
 from flax.jax_utils import unreplicate
 
-from . import gpt_in_flax
+from . import gpt_in_flax, llama_in_flax
 from .exchange import LR_DECAY_EVERY, REPLICAS, THEIRS, Array, Notes, Problem, Tensors, is_embedding
 
 
@@ -71,9 +71,9 @@ def train(problem: Problem) -> None:
     def schedule(count: Any) -> Any:
         return curve(count.astype(int))  # optax counts in int32, and would then divide in float32.
 
-    if problem.recipe == "gpt":
+    if language_model := {"gpt": gpt_in_flax.GPT, "llama": llama_in_flax.Llama}.get(problem.recipe):
         curve = gpt_in_flax.curve(problem.schedule_steps)
-        model, rule = gpt_in_flax.GPT(problem.vocabulary), gpt_in_flax.rule(schedule)
+        model, rule = language_model(problem.vocabulary), gpt_in_flax.rule(schedule)
     elif problem.recipe == "mlp":
         curve = optax.exponential_decay(0.01, LR_DECAY_EVERY, 0.9, staircase=True)
         model, rule = MLP(), optax.adam(schedule)

@@ -1,5 +1,5 @@
 # mypy: allow-subclassing-any
-"""`xla-convnet`, `mlp` and `gpt` in PyTorch: on an XLA device, or on the CPU under DistributedDataParallel.
+"""`xla-convnet`, `mlp`, `gpt` and `llama` in PyTorch: on an XLA device, or under DistributedDataParallel.
 
 Each replica is a process, and they meet over gloo. On the CPU, torch-xla's own all-reduce aborts and its
 SPMD mode would share BatchNorm's statistics, so there the gradients are averaged over gloo by hand.
@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from . import gpt_in_torch
+from . import gpt_in_torch, llama_in_torch
 from .exchange import LR_DECAY_EVERY, REPLICAS, THEIRS, Array, Notes, Problem, Tensors, is_embedding
 
 
@@ -80,9 +80,13 @@ def train(problem: Problem) -> None:
         import torch_xla
 
         device = torch_xla.device()
-    is_gpt = problem.recipe == "gpt"
+    language_model = {"gpt": gpt_in_torch.GPT, "llama": llama_in_torch.Llama}.get(problem.recipe)
     model = (
-        gpt_in_torch.GPT(problem.vocabulary) if is_gpt else MLP() if problem.recipe == "mlp" else ConvNet()
+        language_model(problem.vocabulary)
+        if language_model
+        else MLP()
+        if problem.recipe == "mlp"
+        else ConvNet()
     )
     channels = model.flattened_channels
     start = {name: to_torch(name, values, channels) for name, values in problem.weights.items()}
@@ -91,7 +95,7 @@ def train(problem: Problem) -> None:
     # By default DDP would overwrite every replica's BatchNorm statistics with rank 0's.
     parallel = model if on_xla else nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     criterion, state_names = nn.CrossEntropyLoss(), {"m": "exp_avg", "v": "exp_avg_sq"}
-    if is_gpt:
+    if language_model:
         optimizer, schedule = gpt_in_torch.optimizer_and_schedule(model, problem.schedule_steps)
     elif problem.recipe == "mlp":
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -101,7 +105,7 @@ def train(problem: Problem) -> None:
         schedule, state_names = None, {"velocity": "momentum_buffer"}
 
     def inputs(x: Array) -> Any:
-        if is_gpt:
+        if language_model:
             return torch.from_numpy(x).long().to(device)
         # With one channel, `contiguous()` would leave it channels-last, where BatchNorm sums less exactly.
         return torch.from_numpy(x).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format).to(device)
@@ -126,7 +130,7 @@ def train(problem: Problem) -> None:
             for parameter in parameters.values():
                 parameter.grad = replicas_mean(parameter.grad).to(device)
         gradients = {name: parameter.grad.clone() for name, parameter in parameters.items()}
-        if is_gpt:
+        if language_model:
             gpt_in_torch.clip(list(parameters.values()))
         optimizer.step()
         if on_xla:
