@@ -265,6 +265,8 @@ def test_a_run_that_trained_on_every_file_of_its_folder_keeps_its_data():
     older, newer = load("joined.txt").fingerprint, load("set").fingerprint
     assert older != newer
     assert [load("set", resumed_fingerprint=saved).fingerprint for saved in (older, newer)] == [older, newer]
+    Path("joined.txt").rename("joined.jsonl")
+    assert load("joined.jsonl", resumed_fingerprint=older).fingerprint == older
 
 
 RANDOM = np.random.default_rng(0).integers(0, 50_000, 600)

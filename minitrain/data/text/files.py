@@ -57,13 +57,14 @@ def find_corpus(source: str, *, alone: bool = False, without: str | None = None)
     return Corpus(str(path), train, test, [file for file, _ in files if file not in used])
 
 
-def corpus_without_split_names(source: str, without: str | None) -> Corpus:
-    """As version 0.1 read it, for its runs: every file trains, and only val.bin beside train.bin tests."""
-    path = Path(os.path.abspath(os.path.expanduser(source)))
-    if (path / "train.bin").exists():
-        return Corpus(str(path), [path / "train.bin"], list(path.glob("val.bin")))
+def as_version_0_1_read(source: str, without: str | None) -> tuple[Corpus, Kind]:
+    """Every file trained, only val.bin beside train.bin tested, and JSON was plain text."""
     corpus = find_corpus(source, alone=True, without=without)
-    return Corpus(corpus.source, sorted(corpus.train + corpus.test + corpus.unused))
+    path = Path(corpus.source)
+    if (path / "train.bin").exists():
+        return Corpus(corpus.source, [path / "train.bin"], list(path.glob("val.bin"))), "tokens"
+    files = sorted(corpus.train + corpus.test + corpus.unused)
+    return Corpus(corpus.source, files), "tokens" if _KINDS.get(path.suffix.lower()) == "tokens" else "text"
 
 
 def kind_of(files: list[Path]) -> Kind:

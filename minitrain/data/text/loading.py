@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from minitrain.data.text.files import Corpus, corpus_without_split_names, find_corpus, kind_of
+from minitrain.data.text.files import Corpus, Kind, as_version_0_1_read, find_corpus, kind_of
 from minitrain.data.text.from_rows import windows_of_rows
 from minitrain.data.text.from_text import windows_of_text, windows_of_tokens
 from minitrain.data.text.packing import PaddedRows
@@ -42,9 +42,9 @@ def load_text(
     other = None if test_source is None else find_corpus(test_source, alone=True)
     without = other.source if other else None
 
-    def read(corpus: Corpus) -> Text:
+    def read(corpus: Corpus, kind: Kind | None = None) -> Text:
         files = [corpus.train, (other.test or other.train) if other else corpus.test]
-        kind = _kind_of_both(corpus, *files)
+        kind = kind or _kind_of_both(corpus, *files)
         if pack and kind != "JSON rows":
             raise UsageError(f"--pack is for the rows of a .jsonl file, but {corpus.source} holds {kind}")
         if token_type and kind != "tokens":
@@ -67,15 +67,24 @@ def load_text(
             without,
         )
 
-    corpus = find_corpus(source, alone=bool(other), without=without)
-    if resumed_fingerprint and (older := corpus_without_split_names(source, without)) != corpus:
+    def as_resumed() -> Text | None:
+        """A run of version 0.1 goes on with its data as that version read it."""
         with suppress(UsageError):
-            if (text := read(older)).fingerprint == resumed_fingerprint:
-                return text
-    return read(corpus)
+            if resumed_fingerprint:
+                text = read(*as_version_0_1_read(source, without))
+                return text if text.fingerprint == resumed_fingerprint else None
+        return None
+
+    try:
+        text = read(find_corpus(source, alone=bool(other), without=without))
+    except UsageError:
+        if older := as_resumed():
+            return older
+        raise
+    return text if text.fingerprint == resumed_fingerprint else as_resumed() or text
 
 
-def _kind_of_both(corpus: Corpus, train: list[Path], test: list[Path]) -> str:
+def _kind_of_both(corpus: Corpus, train: list[Path], test: list[Path]) -> Kind:
     if not train:
         raise UsageError(f"{corpus.source} holds a test set, {corpus.test[0].name}, but nothing to train on")
     kind = kind_of(train)
