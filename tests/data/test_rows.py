@@ -128,6 +128,7 @@ def test_the_fingerprint_follows_the_mask_but_not_the_way_of_saving():
     [
         (b'{"text": "ab', "not valid JSON"),
         (b'[{"text": "ab"}]', "no list around the rows"),
+        (b"[", "no list around the rows"),
         (b'{"prompt": "ab", "response": "c"}', "its keys are .'prompt', 'response'"),
         (b'{"prompt": "ab", "completion": 4}', "both be strings"),
         (b'{"prompt": "ab", "completion": "c", "text": "abc"}', 'both "text" and "completion"'),

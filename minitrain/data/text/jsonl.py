@@ -12,6 +12,7 @@ from minitrain.errors import UsageError
 _FORMS = (("text",), ("prompt", "completion"), ("messages",))
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _EXPECTED = 'an object with "text", with "prompt" and "completion", or with "messages"'
+_NO_LIST = f"each line must hold {_EXPECTED}, with no list around the rows"
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,12 @@ def _parsed(line: str) -> dict[str, Any]:
     except (json.JSONDecodeError, RecursionError) as error:
         if "\0" in line:
             raise UsageError("it has zero bytes, as UTF-16 does; save the file as UTF-8") from error
+        if line.startswith("["):
+            raise UsageError(_NO_LIST) from error
         cause = f" ({error.msg}, at column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
         raise UsageError(f"it is not valid JSON{cause}. Each line must hold {_EXPECTED}") from error
     if not isinstance(value, dict):
-        raise UsageError(f"each line must hold {_EXPECTED}, with no list around the rows")
+        raise UsageError(_NO_LIST)
     # A table with several forms of row is saved with null in the cells that a row does not use.
     return {key: item for key, item in value.items() if item is not None}
 
