@@ -69,7 +69,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--per-rank-batch-size", "set B to this times the data-parallel size", type=int, metavar="b")
     add(
         "--micro-batch-size",
-        "examples in one forward pass (default: a replica's share of B; in a pipeline, that over 4P)",
+        "examples in one forward pass (default: a replica's share of B; in a pipeline without BatchNorm, that over 4P)",
         type=int,
         metavar="M",
     )
@@ -128,7 +128,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the run folder")
     add("--out", "default: a new folder under runs/", metavar="DIR")
     add("--overwrite", "replace the run in --out", action="store_true")
-    add("--resume", "go on with the run in DIR, at any stage and on any number of ranks", metavar="DIR")
+    add("--resume", "go on with the run in DIR, at any ZeRO stage and on any number of ranks", metavar="DIR")
     add("--checkpoint-every", "besides at each epoch's end", type=int, metavar="S")
     add("--evaluate-every", "in place of at each epoch's end", type=int, metavar="S")
     add("--log-every", "steps between printed lines (default: 100)", type=int, metavar="S")

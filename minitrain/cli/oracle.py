@@ -15,6 +15,7 @@ from minitrain.compare.plot import require_plottable, save_plot
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, Check
 from minitrain.oracles.verdict import KINDS, Difference, bound_for
+from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
 from minitrain.runs.folder_writer import new_folder
 from minitrain.train.settings import CHOICES
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=int, metavar="N", help="minitrain's; the reference has 2 (default: T·P, at least 2)")
     add("--tp-size", type=int, default=1, metavar="T", help="minitrain's tensor-parallel ranks")
     add("--pp-size", type=int, default=1, metavar="P", help="minitrain's pipeline stages")
-    add("--pipeline", choices=CHOICES["pipeline"], default="1f1b", help="their schedule (default: 1f1b)")
+    add("--pipeline", choices=list(SCHEDULES), default="1f1b", help="their schedule (default: 1f1b)")
     add("--slices", type=int, metavar="S", help="the pieces of a split weight (default: T)")
     add("--steps", type=int, metavar="S", help="default: 50, but 10 for a ResNet or below fp64")
     add(
