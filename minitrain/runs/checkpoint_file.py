@@ -25,11 +25,11 @@ class _ForgivingFile(io.FileIO):
     error: OSError | None = None
 
     def write(self, data: Any, /) -> int:
-        whole = left = memoryview(data).cast("B")
+        given = left = memoryview(data).cast("B")
         with self._noting_error():
             while left and not self.error:
                 left = left[super().write(left) :]
-        return len(whole)
+        return len(given)
 
     def truncate(self, size: int | None = None, /) -> int:
         with self._noting_error():

@@ -40,6 +40,24 @@ def test_values_in_data_are_the_start(options):
         Engine(model).weights()
 
 
+def test_data_that_is_set_too_late_is_refused_also_where_the_engine_runs_a_copy():
+    model = attending()
+    trainer = trained(model, slices=2)
+    model.layers["0"].weight.data = np.ones((4, 12))
+    with pytest.raises(UsageError, match=r"0\.weight was replaced after"):
+        trainer.step()
+
+
+def test_lora_takes_over_from_a_trainer_on_the_same_model():
+    model = nn.Sequential(nn.Residual(nn.Linear(4, 4)), attending())
+    first = trained(model)
+    expected, second = first.evaluate(), trained(model, steps=0, lora_rank=2)
+    second.load_weights(first.weights())
+    assert second.evaluate() == expected
+    with pytest.raises(UsageError, match="LoRA was added"):
+        first.evaluate()
+
+
 def test_data_that_does_not_fit_is_refused():
     for values, message in [
         (np.ones((12, 4)), r"its data is \(12, 4\)"),

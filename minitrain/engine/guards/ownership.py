@@ -11,6 +11,7 @@ from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.layer import is_under
+from minitrain.nn.lora import is_adapter
 from minitrain.nn.parameter import RunningAverage, Tensor
 
 _HOLDERS: WeakKeyDictionary[nn.Parameter, object] = WeakKeyDictionary()
@@ -55,6 +56,8 @@ class Ownership:
     def __init__(self, model: nn.Layer, users_model: nn.Layer, given: Collection[str]) -> None:
         """The two are one, unless the Engine works on a copy. `given` names what started from the user's `data`."""
         self._token = object()
+        self._model = model
+        self._has_new_adapters = False
         self._parameters = list(model.named_parameters().values())
         self._users = _tensors(users_model)
         self._frozen = {tensor: tensor.frozen for tensor in users_model.named_parameters().values()}
@@ -94,13 +97,20 @@ class Ownership:
             tensor.trained |= is_under(name, part)
 
     def require_same_arrays(self) -> None:
+        if self._has_new_adapters:
+            raise UsageError(
+                "LoRA was added to the model after this Engine or Trainer was made, so it can only hand over its "
+                "weights. To go on using both, build the model twice"
+            )
+        replaced = [parameter for parameter in self._frozen if parameter.start is not None]
         for parameter, (data, grad) in zip(self._parameters, self._arrays, strict=True):
-            attached = vars(parameter)
-            if attached.get("data") is not data or attached.get("grad") is not grad:
-                raise UsageError(
-                    f"the data or grad of {parameter.name} was replaced after its Engine or Trainer was made, or a "
-                    "pass failed half way. Set weights with load_weights; gradients are zeroed by each update"
-                )
+            if vars(parameter).get("data") is not data or vars(parameter).get("grad") is not grad:
+                replaced.append(parameter)
+        if replaced:
+            raise UsageError(
+                f"the data or grad of {replaced[0].name} was replaced after its Engine or Trainer was made, or a "
+                "pass failed half way. Set weights with load_weights; gradients are zeroed by each update"
+            )
 
     def before_update(self) -> None:
         for parameter, frozen in self._frozen.items():
@@ -118,6 +128,9 @@ class Ownership:
         Ownership.latest = self._token
         if all(_HOLDERS[parameter] is self._token for parameter in self._parameters):
             return
+        self._has_new_adapters = any(
+            is_adapter(n) and n not in self._users for n in self._model.named_parameters()
+        )
         for parameter, arrays in zip(self._parameters, self._arrays, strict=True):
             _HOLDERS[parameter] = self._token
             for key, array in zip(_ATTACHED, arrays, strict=True):
