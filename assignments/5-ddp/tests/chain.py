@@ -33,7 +33,7 @@ def check_step(comm, busy):
             remember("pop each one, so that its activations are freed."),
         )
     likely = remember(
-        "before_update must run on every stage, in the last round only: twice counts early rounds N times."
+        "before_update must run on every unit, in the last round only: twice counts early rounds N times."
     )
     for name, parameter in layers.named_parameters().items():
         expect_close(f"{name}.grad", parameter.grad, plain.named_parameters()[name].grad, likely)
