@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,10 @@ class Examples:
         self._preprocess = preprocess
         available = len(source[0] if is_pair else source)
         self.count = min(available, limit or available)
-        labels = source[1] if is_pair else getattr(source, "targets", ())  # As torchvision's sets call them.
         # Where in the source the examples are, unless they are its first.
-        self.subset = across_classes(labels, self.count) if self.count < available else None
+        self.subset: Array | None = None
+        if self.count < available:
+            self.subset = across_classes(source[1] if is_pair else _labels_of(source), self.count)
 
     def like(self, source: Any, limit: int | None = None) -> "Examples":
         return Examples(source, limit, self._collate, self._preprocess)
@@ -104,6 +106,15 @@ class Examples:
 
     def _places(self, indices: Array) -> Array:
         return indices if self.subset is None else self.subset[indices]
+
+
+def _labels_of(source: Any) -> Array:
+    """Those of a list of pairs, or a set's `targets`, as in torchvision. Others could take hours to read."""
+    with suppress(AttributeError, TypeError, ValueError):
+        labels = [int(label) for _, label in source] if isinstance(source, list) else source.targets
+        if len(labels) == len(source):
+            return np.asarray(labels)
+    return np.empty(0)
 
 
 def _require_one_input(source: Any) -> None:

@@ -1,6 +1,7 @@
 """Subsets across the classes, and batches that are not two arrays."""
 
 import json
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,15 @@ from minitrain.train.examples import Examples
 
 LABELS = np.repeat([0, 1, 2], [60, 30, 10])
 X = np.arange(100.0)[:, None]
+PAIRS = list(zip(X, LABELS, strict=True))
 
 
-class Folder(list):
+class Folder(UserList):
     targets = LABELS.tolist()
 
 
 @pytest.mark.parametrize(
-    "source", [(X, LABELS), (X, np.eye(3)[LABELS]), (X, 1.0 * LABELS), Folder(zip(X, LABELS, strict=True))]
+    "source", [(X, LABELS), (X, np.eye(3)[LABELS]), (X, 1.0 * LABELS), PAIRS, Folder(PAIRS)]
 )
 def test_a_subset_of_a_sorted_set_has_every_class_in_proportion(source):
     x, _ = Examples(source, 10, None, None).load(np.arange(10), Settings())

@@ -164,7 +164,7 @@ def test_what_the_model_cannot_take_is_refused():
         load_text("opticks", None, 8, pack=True)
 
 
-@pytest.mark.parametrize("recipe", ["gpt"])
+@pytest.mark.parametrize("recipe", ["gpt", "llama"])
 def test_the_flags_give_packed_rows_the_loss_of_padded_ones(recipe):
     Path("rows.jsonl").write_text(lines({"prompt": f"{i}+{i}=", "completion": f"{2 * i}"} for i in range(60)))
     flags = f"--recipe {recipe} --data rows.jsonl --layers 1 --width 16 --context 24 --precision fp64"

@@ -96,7 +96,9 @@ def pieces_of(files: list[Path]) -> Iterator[str]:
                 except UnicodeEncodeError as error:
                     line += piece.count("\n", 0, error.start)
                     found = f"it has byte 0x{ord(piece[error.start]) & 0xFF:02x} in line {line:,}"
-                    raise UsageError(f"{path} is not UTF-8 text: {found}. Save it as UTF-8") from error
+                    raise UsageError(
+                        f"{path} is not UTF-8 text: {found}. Unpack it, or save it as UTF-8"
+                    ) from error
                 if "\0" in piece:
                     raise UsageError(
                         f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8"
@@ -116,7 +118,7 @@ def _files_in(path: Path) -> Iterator[tuple[Path, str | None]]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    entries = sorted(folder.glob("*"), key=lambda path: path.name)
+    entries = sorted(folder.iterdir(), key=lambda path: path.name)
     return [
         path
         for path in entries
@@ -143,7 +145,7 @@ def _splits_of(entries: list[Path]) -> dict[Path, str | None]:
     if tokens := {entry: split for entry, split in named.items() if _KINDS.get(entry.suffix) == "tokens"}:
         named = tokens  # Not the texts that they were made from.
     trains = [entry for entry, split in named.items() if split == "train"]
-    is_whole = trains and (len(trains) < len(named) or trains[0].suffix in _KINDS)
+    is_whole = trains and (len(trains) < len(named) or trains[0].suffix in (*_KINDS, ".json"))
     return {entry: named.get(entry, None if is_whole else "train") for entry in entries}
 
 

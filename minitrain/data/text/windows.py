@@ -5,10 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from minitrain.data.text.token_files import TokenFile
-from minitrain.data.text.tokenizing import Characters, Tokenizer
 from minitrain.nn.arrays import Array
-
-__all__ = ["Characters", "Tokenizer", "Tokens", "Windows", "split"]
 
 Tokens = Array | TokenFile
 
