@@ -34,7 +34,7 @@ MISTAKES = [
         "every rank drops out as heads 0, 1, …",
         "heads",
         "know its first",
-        {"keep_own_heads": "attention.heads //= slicing.ranks"},
+        {"keep_own_heads": "layer.keep_groups(0, heads // slicing.ranks)"},
     ),
     Mistake(
         "dx not summed",

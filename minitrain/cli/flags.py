@@ -44,6 +44,8 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--kv-heads", "a Llama's key-value heads (default: --heads)", type=int)
     add("--width", "its features", type=int)
     add("--ffn-width", "the features inside a Llama's MLP (default: about 8/3 of --width)", type=int)
+    add("--experts", "so many MLPs in each of a Llama's blocks, with a router", type=int, metavar="E")
+    add("--active-experts", "the experts that each token goes through (default: 2)", type=int, metavar="k")
     add("--context", "its window, in tokens", type=int)
     add("--dropout", "the share of hidden activations to drop", type=float, metavar="RATE")
     add(
@@ -111,6 +113,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--virtual-stages", "pipeline stages per rank (default: 2 if interleaved)", type=int, metavar="V")
     add("--cp-size", "ranks that split each window of tokens: context parallelism", type=int, metavar="C")
+    add("--ep-size", "replicas that share out the experts: expert parallelism", type=int, metavar="X")
     add("--context-blocks", "the blocks of a window; they fix the bits (default: C)", type=int, metavar="K")
     add(
         "--slices",

@@ -58,8 +58,8 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
             raise UsageError("--resume goes on in its own folder, so it takes neither --out nor --overwrite")
         config = recipe_config(resume, world)
         out, saved = resume, Settings.from_config(config)
-        keeps_mesh = config.get("ranks") == world.size and not given.keys() & set(_MESH_SIZES)
-        for name in _MESH_SIZES:
+        keeps_mesh = config.get("ranks") == world.size and not given.keys() & {*_MESH_SIZES, "ep_size"}
+        for name in (*_MESH_SIZES, "ep_size"):
             given.setdefault(name, getattr(saved, name) if keeps_mesh else 1)
         if saved.exact and (saved.slices or 1) % max(given["tp_size"], 1):
             raise UsageError(

@@ -9,8 +9,10 @@ from minitrain.engine.grouping import ChainLink
 from minitrain.engine.guards.layers import guarded
 from minitrain.engine.precision import as_input
 from minitrain.nn.arrays import Array
+from minitrain.nn.experts import expert_size, mixtures_in
 
-_LIGHT = (nn.Embedding, nn.PositionEmbedding, nn.BatchNorm, nn.LayerNorm)  # Weights, but no matrix product.
+# These have weights, but no matrix product.
+_LIGHT = (nn.Embedding, nn.PositionEmbedding, nn.BatchNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 def possible_starts(groups: list[list[ChainLink]], keep_ties: bool) -> list[int]:
@@ -39,7 +41,7 @@ def costs(links: list[ChainLink], example: Array | None) -> list[float]:
     Without an `example` input every link is taken to have one position, which is wrong only for convolutions.
     """
     positions = [1] * len(links) if example is None else _positions(links, example[:1])
-    sizes = [sum(parameter.size for parameter in link.parameters) * _is_heavy(link) for link in links]
+    sizes = [_active_size(link) * _is_heavy(link) for link in links]
     return [float(size * count) for size, count in zip(sizes, positions, strict=True)]
 
 
@@ -57,6 +59,12 @@ def balanced_starts(work: list[float], starts: list[int], stages: int) -> list[i
     for choice in reversed(choices):
         chosen.append(int(choice[chosen[-1]]))
     return [0, *(edges[edge] for edge in reversed(chosen[1:]))]
+
+
+def _active_size(link: ChainLink) -> float:
+    """The parameters that one position meets: of a mixture's E experts, only k."""
+    unused = sum(expert_size(each) * (1 - each.active / each.count) for each in mixtures_in(link.layer))
+    return sum(parameter.size for parameter in link.parameters) - unused
 
 
 def _is_heavy(link: ChainLink) -> bool:

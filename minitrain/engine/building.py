@@ -1,11 +1,12 @@
 """The steps that build an Engine: lay out the mesh, place the model on it, and put each unit in its ZeRO stage."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.mesh import Mesh
+from minitrain.engine.expert_units import ExpertUnits, require_expert_fit
 from minitrain.engine.grouping import ChainLink, parameters_of, units_of
 from minitrain.engine.guards.context import require_context_fit
 from minitrain.engine.options import EngineOptions
@@ -19,6 +20,7 @@ from minitrain.parallel.overlap import OverlappedModel
 from minitrain.parallel.pipeline import Pipeline
 from minitrain.parallel.sharded_model import ShardedModel, with_inner
 from minitrain.parallel.slicing import Slicing
+from minitrain.parallel.split_backward import SplitBackward
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def make_mesh(model: nn.Layer, comm: Communicator, plan: PipelinePlan, options: 
     sizes = options.tp_size, options.pp_size, options.slice_count
     require_fit(model, comm.size, *sizes, options.bucket_elements, options.exact, len(plan.stage_ranks))
     require_context_fit(model, comm.size, options)
-    return Mesh(comm, options.tp_size, options.pp_size, options.cp_size)
+    require_expert_fit(model, comm.size, options)
+    return Mesh(comm, options.tp_size, options.pp_size, options.cp_size, options.ep_size)
 
 
 def place_model(
@@ -46,35 +49,51 @@ def place_model(
         world = mesh.world.with_own_counters()
         example = world.all_gather_objects(example if world.rank == 0 else None)[0]
     slicing = Slicing(options.slice_count, options.tp_size, mesh.tensor)
-    return place(
+    placement = place(
         model, slicing, plan.stage_ranks, options.bucket_elements, exact=options.exact, example=example
     )
+    return replace(placement, ep_size=options.ep_size)
 
 
 def shard_model(placement: Placement, mesh: Mesh, plan: PipelinePlan, options: EngineOptions) -> ShardedModel:
     """This rank's units, each with its buffers, in the ZeRO stage."""
-    blocks = options.block_count
+    experts, rank = ExpertUnits(mesh, options), mesh.pipeline.rank
+    groups = [
+        [experts.take_from(link) for link in group] if its_rank == rank else group
+        for group, its_rank in zip(placement.groups, placement.ranks, strict=True)
+    ]
+
+    def wrap(layer: nn.Layer) -> nn.Layer:
+        """One gradient per block of tokens and a separate W pass, where the options ask for them."""
+        if options.block_count > 1:
+            layer = BlockGradients(layer, options.block_count // options.cp_size)
+        return SplitBackward(layer) if plan.has_weight_passes else layer
+
     units = units_of(
-        placement.groups,
+        groups,
         placement.ranks,
-        mesh.pipeline.rank,
+        rank,
         ranks=mesh.sharding.size,
         dtype=options.storage_dtype,
         recompute=options.recompute,
         meter=mesh.world.meter,
-        wrap=lambda layer: BlockGradients(layer, blocks // options.cp_size) if blocks > 1 else layer,
+        wrap=wrap,
     )
-    kind = OverlappedModel if options.overlap else ShardedModel
-    return kind(units, options.stage, mesh.sharding, options.exact)
+    model = (OverlappedModel if options.overlap else ShardedModel)(
+        units, options.stage, mesh.sharding, options.exact
+    )
+    model.experts = experts.units
+    return model
 
 
-def make_pipeline(model: ShardedModel, placement: Placement, mesh: Mesh) -> Pipeline:
+def make_pipeline(model: ShardedModel, placement: Placement, mesh: Mesh, plan: PipelinePlan) -> Pipeline:
     """Give each of this rank's pipeline stages its units."""
-    own = [
-        s for s in placement.stages if placement.stage_ranks[s] == mesh.pipeline.rank
-    ]  # One for each unit.
-    stages = {s: model.part(slice(own.index(s), own.index(s) + own.count(s))) for s in dict.fromkeys(own)}
-    return Pipeline(stages, placement.stage_ranks, mesh.pipeline)
+    of_units = [stage for stage in placement.stages if plan.stage_ranks[stage] == mesh.pipeline.rank]
+    firsts = {stage: of_units.index(stage) for stage in of_units}
+    stages = {
+        stage: model.part(slice(first, first + of_units.count(stage))) for stage, first in firsts.items()
+    }
+    return Pipeline(stages, plan.stage_ranks, mesh.pipeline, plan.has_weight_passes)
 
 
 def workload_of(
@@ -95,14 +114,18 @@ def workload_of(
 
 
 def summarize_units(model: ShardedModel, placement: Placement, mesh: Mesh) -> list[UnitSummary]:
+    groups = zip(placement.groups_of(mesh.pipeline.rank), model.units, strict=True)
+    units = [
+        (inner, tuple(link.name for link in group)) for group, outer in groups for inner in with_inner(outer)
+    ]
+    units += [(experts, ()) for experts in model.experts]
     return [
         UnitSummary(
-            inner.unit.name,
-            tuple(link.name for link in group),
-            tuple(parameter.name for parameter in inner.unit.layout.parameters),
-            inner.unit.layout.size,
-            inner.owned,
+            each.unit.name,
+            layers,
+            tuple(parameter.name for parameter in each.unit.layout.parameters),
+            each.unit.layout.size,
+            each.owned,
         )
-        for group, outer in zip(placement.groups_of(mesh.pipeline.rank), model.units, strict=True)
-        for inner in with_inner(outer)
+        for each, layers in units
     ]

@@ -9,14 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from minitrain import nn, validation
+from minitrain import validation
 from minitrain.engine.guards.loop import overflow_ignored, require_progress
-from minitrain.engine.micro_batch import MicroBatch, Pass
-from minitrain.engine.precision import as_input
+from minitrain.engine.micro_batch import MicroBatch, Pass, new_pass
 from minitrain.engine.scores import Score, Scores, divisors
-from minitrain.engine.split_window import SplitWindow
 from minitrain.engine.training_state import TrainingState
 from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import narrow
@@ -69,7 +65,7 @@ class Engine(TrainingState):
         *,
         mean_over: int | None = None,
         signal: int = 0,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Run all of a step's passes for this replica's `micro_batches`, each (x, targets, indices, documents).
 
         Returns the global batch's mean "loss", metrics and added loss terms. To take the mean, the ranks count the
@@ -84,10 +80,10 @@ class Engine(TrainingState):
             examples, divide_by = mean_over, [mean_over] * len(batches)
 
         def loss_gradient(number: int, y: Array | None) -> Array | None:
-            if not passes[number].examples:
-                return self._scaled(None, passes[number], 1)
-            doutputs = scores.add(number, self._outputs.for_loss(y, passes[number]), batches[number].targets)
-            return self._scaled(doutputs, passes[number], divide_by[number])
+            each = passes[number]
+            outputs = self._outputs.for_loss(y, each)
+            doutputs = scores.add(number, outputs, batches[number].targets) if each.examples else None
+            return self._scaled(doutputs, each, divide_by[number])
 
         with self._guard.accumulate(batches):
             if self._pipeline is None:
@@ -164,30 +160,14 @@ class Engine(TrainingState):
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def _new_pass(self, batch: MicroBatch, training: bool, number: int) -> Pass:
-        """The input at the run's precision, and the Context that the layers see, for the step's pass `number`."""
-        x, indices, documents, data = batch.x, batch.indices, batch.documents, self.mesh.data
-        if x is not None:
-            x = np.asarray(x)
-            if not len(x):  # Only the model knows the shape of its empty outputs, so it gets one example.
-                x, indices, documents = np.zeros((1, *x.shape[1:]), x.dtype), None, None
-            if (
-                indices is None
-            ):  # Micro-batches that are dealt in turn get the same masks on any number of ranks.
-                indices = ((number * data.size + data.rank) << 32) + np.arange(len(x))
-            with overflow_ignored():
-                x = as_input(x, self.options.master_dtype, self.options.storage_dtype)
-            indices, documents = np.array(indices), None if documents is None else np.asarray(documents)
+        """For the step's micro-batch `number` on this replica."""
         step = self.position.step + 1 if training else 0
-        context = nn.Context(training, self.options.seed, step, indices, {}, documents)
-        if x is not None and self.options.block_count > 1:
-            window = SplitWindow(self.mesh.context, self.options.block_count, x, context)
-            x, context = window.own_tokens(x), window.own_context(context)
-        return Pass(x, batch.examples, context)
+        return new_pass(batch, step, number, self.mesh, self.options, needs_x=self.has_experts)
 
     def _scaled(self, doutputs: Array | None, each: Pass, divisor: float) -> Array | None:
         """The last layer's dy: that of the mean loss, times the loss scale, at the run's precision."""
         if doutputs is None or not each.examples:
-            return None
+            return each.idle_dy
         dy = self._outputs.from_loss(doutputs, each) * float(self._scale / divisor)
         return narrow(dy.astype(self.options.master_dtype, copy=False), self.options.storage_dtype)
 

@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitrain.comm.mesh import Mesh
+from minitrain.engine.options import EngineOptions
+from minitrain.engine.precision import as_input
+from minitrain.engine.split_window import SplitWindow
+from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.layer import Context
 
@@ -35,4 +40,31 @@ class Pass:
     context: Context
     caches: Any = field(default=None, repr=False)
     output_shape: tuple[int, ...] | None = None
+    # Zeros, if it has no examples but its layers must run all the same: other ranks' tokens come to its experts.
+    idle_dy: Array | None = None
     open_in: object = None  # The step in which `backward` may still take it.
+
+
+def new_pass(
+    batch: MicroBatch, step: int, number: int, mesh: Mesh, options: EngineOptions, needs_x: bool
+) -> Pass:
+    """This rank's input at the run's precision, and the Context that the layers see. Evaluation is `step` 0."""
+    if batch.x is None:
+        if needs_x:
+            raise UsageError(
+                "a rank without examples still has work for its experts: pass it x[:0], and not None"
+            )
+        return Pass(None, 0, Context(step > 0, options.seed, step, draws={}))
+    x, indices, documents = np.asarray(batch.x), batch.indices, batch.documents
+    if not len(x):  # Only the model knows the shape of its empty outputs, so it gets one example of zeros.
+        x, indices, documents = np.zeros((1, *x.shape[1:]), x.dtype), None, None
+    if indices is None:  # Micro-batches that are dealt in turn get the same masks on any number of ranks.
+        indices = ((number * mesh.data.size + mesh.data.rank) << 32) + np.arange(len(x))
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = as_input(x, options.master_dtype, options.storage_dtype)
+    documents = None if documents is None else np.asarray(documents)
+    context = Context(step > 0, options.seed, step, np.array(indices), {}, documents)
+    if options.block_count > 1:
+        window = SplitWindow(mesh.context, options.block_count, x, context)
+        x, context = window.own_tokens(x), window.own_context(context)
+    return Pass(x, batch.examples, context)

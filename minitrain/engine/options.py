@@ -40,13 +40,15 @@ class EngineOptions:
     virtual_stages: int | None = None
     cp_size: int = 1
     context_blocks: int | None = None
+    ep_size: int = 1
 
     def __post_init__(self) -> None:
         validation.one_of("stage", self.stage, SHARDED)
         validation.one_of("precision", self.precision, STORAGE_BYTES)
         for name in ("exact", "recompute", "overlap", "split_logits"):
             self._set(name, bool(getattr(self, name)))
-        for name, least in {"seed": 0, "bucket_size": 0, "tp_size": 1, "pp_size": 1, "cp_size": 1}.items():
+        for name in ("seed", "bucket_size", "tp_size", "pp_size", "cp_size", "ep_size"):
+            least = 0 if name in ("seed", "bucket_size") else 1
             self._set(name, validation.whole_number(name, getattr(self, name), least))
         if self.virtual_stages is not None:
             self._set("virtual_stages", validation.whole_number("virtual_stages", self.virtual_stages, 1))

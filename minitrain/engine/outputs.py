@@ -15,7 +15,8 @@ from minitrain.parallel.vocabulary import SplitLogits, SplitUnembedding
 class ModelOutputs:
     """The loss gets them at master precision. Split logits are gathered, unless they may `stay_split`."""
 
-    def __init__(self, last_layer: nn.Layer, stay_split: bool) -> None:
+    def __init__(self, last_layer: nn.Layer, stay_split: bool, idle_ranks_work: bool) -> None:
+        self._idle_ranks_work = idle_ranks_work
         self._split_weight = last_layer.weight if isinstance(last_layer, SplitUnembedding) else None
         self._stay_split = stay_split
         self._may_cache_y = not isinstance(last_layer, nn.Linear | nn.Unembedding)
@@ -23,6 +24,8 @@ class ModelOutputs:
     def for_loss(self, y: Array | None, of: Pass) -> Any:
         if y is None:
             return None
+        if self._idle_ranks_work and not of.examples:
+            of.idle_dy = np.zeros_like(y)
         outputs: Any = widen(y)[: None if of.examples else 0]
         if window := of.context.ring:
             outputs = BlockLogits([self._share(block) for block in window.blocks_of(outputs)], window)

@@ -1,6 +1,5 @@
 """Which rank of a mesh holds which part of a model. This needs no MPI, so the planner can ask too."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -13,6 +12,7 @@ from minitrain.engine.splitting import head_counts, split_model
 from minitrain.errors import UsageError, warn
 from minitrain.meter.formulas import SHARDED
 from minitrain.nn.arrays import Array
+from minitrain.nn.experts import expert_size, mixtures_in
 from minitrain.parallel.slicing import Slicing, SplitParameter
 
 _WORTH_CUTTING = 1 << 17  # Parameters. Below this, a unit's buffers are too small to matter.
@@ -25,6 +25,7 @@ class Placement:
     groups: list[list[ChainLink]]  # One for each unit.
     stages: list[int]  # The pipeline stage of each group.
     stage_ranks: Sequence[int]  # The pipeline rank of each pipeline stage.
+    ep_size: int = 1
 
     @property
     def ranks(self) -> list[int]:
@@ -36,7 +37,7 @@ class Placement:
 
     def unit_sizes(self, rank: int) -> list[int]:
         """Parameters in each of a pipeline rank's units, before ZeRO shards them."""
-        return [_size(group) for group in self.groups_of(rank)]
+        return [self._size(group) for group in self.groups_of(rank)]
 
     def describe(self) -> dict[str, Any]:
         parameters = self.model.named_parameters()
@@ -44,16 +45,16 @@ class Placement:
         stages: list[dict[str, Any]] = [{"layers": [], "parameters": 0, "rank": r} for r in self.stage_ranks]
         for group, stage in zip(self.groups, self.stages, strict=True):
             stages[stage]["layers"] += [link.name for link in group]
-            stages[stage]["parameters"] += _size(group)
+            stages[stage]["parameters"] += self._size(group)
         return {
             "stages": stages,
             "split": split,
             "replicated": sorted(set(parameters) - set(split), key=list(parameters).index),
         }
 
-
-def _size(group: list[ChainLink]) -> int:
-    return sum(parameter.size for parameter in parameters_of(group))
+    def _size(self, group: list[ChainLink]) -> int:
+        experts = sum(expert_size(mixture) for link in group for mixture in mixtures_in(link.layer))
+        return sum(parameter.size for parameter in parameters_of(group)) - experts + experts // self.ep_size
 
 
 def place(
@@ -76,8 +77,7 @@ def place(
         starts = balancing.possible_starts(groups, keep_ties=exact)
         stage_starts = balancing.balanced_starts(balancing.costs(links, example), starts, len(stage_ranks))
     if slicing.slices > 1:
-        model = copy.deepcopy(model)
-        split_model(model, slicing)
+        model = split_model(model, slicing)
         links = chain_of(model)
     edges = sorted({*stage_starts, *accumulate(map(len, groups))})
     pieces = [

@@ -21,6 +21,18 @@ from minitrain.parallel.vocabulary import split_cross_entropy
 
 Score = Callable[[Array, Array], Array]  # Outputs and targets → one value per example.
 
+LOG_NAMES = (
+    "step",
+    "epoch",
+    "loss",
+    "lr",
+    "gradient_norm",
+    "loss_scale",
+    "skipped",
+    "examples",
+    "signal",
+    "expert_load",
+)
 _COUNTS = 4  # The length of what `_counts` returns.
 
 
@@ -59,6 +71,7 @@ class Scores:
         self._loss, self._metrics = loss, metrics
         self._rows = np.zeros((micro_batches, _COUNTS + 1 + len(metrics)))
         self._terms: list[tuple[str, float]] = []
+        self._loads: list[tuple[str, Array]] = []
 
     def add(self, number: int, outputs: Array, targets: Any) -> Array:
         """Score micro-batch `number`, and return the gradient of its summed loss."""
@@ -77,14 +90,14 @@ class Scores:
         """What this rank's layers added to the loss. A micro-batch's terms count as often as it has examples."""
         for each in passes:
             terms = each.context.loss_terms.values() if each.examples else ()
-            own = [
-                term for term in terms if term.share < 1 or context_rank == 0
-            ]  # All have a whole window's.
+            # A term of the whole window is on every context rank.
+            own = [term for term in terms if term.share < 1 or context_rank == 0]
+            self._loads += [load for term in own for load in (term.load or {}).items()]
             self._terms += [(term.name, term.value * term.share * each.examples) for term in own]
 
     def means(
         self, world: Communicator, reports: bool, signal: int = 0, empty: float = 0.0
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """By name, the same on every rank; `empty` where nothing counts. Collective.
 
         To save a collective, the largest `signal` of any rank travels along, and is among the results unless it is 0.
@@ -101,19 +114,26 @@ class Scores:
             by_token = [True, *(score is accuracy for score in self._metrics.values())]
             means = np.where(by_token, ordered_sum(sums * lengths) / counted if counted else empty, means)
         result = dict(zip(["loss", *self._metrics], means.tolist(), strict=True))
-        for name, total in self._term_totals(world).items() if has_terms else ():
-            if name in result:
-                raise UsageError(f"a layer adds a loss term named {name!r}, but the logs need that name")
-            result[name] = total / examples
-            result["loss"] += result[name]
+        if has_terms:
+            self._add_terms_to(result, examples, world)
         return result | {"signal": int(signal)} if signal else result
 
-    def _term_totals(self, world: Communicator) -> dict[str, float]:
-        """Added in ascending order of value, which does not depend on the rank that had each."""
+    def _add_terms_to(self, result: dict[str, Any], examples: float, world: Communicator) -> None:
+        """They are added in ascending order of value, which does not depend on the rank that had each."""
+        by_rank = world.all_gather_objects((self._terms, self._loads))
         totals: dict[str, float] = {}
-        for name, value in sorted(term for terms in world.all_gather_objects(self._terms) for term in terms):
+        for name, value in sorted(term for terms, _ in by_rank for term in terms):
             totals[name] = totals.get(name, 0.0) + value
-        return totals
+        for name, total in totals.items():
+            if name in result or name in LOG_NAMES:
+                raise UsageError(f"a layer adds a loss term named {name!r}, but the logs need that name")
+            result[name] = float(total / examples)
+            result["loss"] += result[name]
+        loads: dict[str, Any] = {}
+        for name, load in (each for _, own in by_rank for each in own):
+            loads[name] = loads.get(name, 0) + load
+        if loads:
+            result["expert_load"] = {name: loads[name].tolist() for name in sorted(loads)}
 
 
 def _counts(targets: Any, examples: int) -> tuple[int, int, int, int]:

@@ -42,6 +42,17 @@ class SplitWindow(Ring):
     def blocks_of(self, own: Array) -> list[Array]:
         return [np.ascontiguousarray(block) for block in np.split(own, len(self.own), axis=1)]
 
+    def sum(self, own: Array) -> Array:
+        """(N, L/C, E) → (E,), over all tokens of the whole windows. Collective."""
+        return tree_sum(
+            [block.reshape(-1, own.shape[-1]).sum(axis=0) for block in self.blocks_of(own)], self.group
+        )
+
+    def by_block(self, bins: Array, count: int) -> tuple[Array, int]:
+        """Divide each of `count` bins, into which tokens fall, into one per block. Returns the new bins and count."""
+        blocks = len(self.own)
+        return bins * blocks + np.arange(blocks).repeat(bins.shape[1] // blocks)[:, None], count * blocks
+
     def own_context(self, context: Context) -> Context:
         return replace(self._context_at(self.own_places, context), ring=self)
 

@@ -99,6 +99,21 @@ class PerBlock(_OnBlocks):
         return dxs[0] if dxs[0] is None else np.concatenate(dxs, axis=1)  # Tokens may have no dx.
 
 
+class OfBlock(_OnBlocks):
+    """For a layer that is only ever given tokens of one `block`, as an expert is."""
+
+    def __init__(self, inner: nn.Layer, block: int, gradients: BlockGradients) -> None:
+        super().__init__(inner, gradients.of_block)
+        self.block = block
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        return self.inner.forward(x, context)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        with self.gradients_of_block(self.block, self.parameters):
+            return self.inner.backward(dy, cache)
+
+
 class Gathered(_OnBlocks):
     """Every rank runs the layer on the whole window, and keeps its own tokens of the result."""
 

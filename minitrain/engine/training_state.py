@@ -21,6 +21,7 @@ from minitrain.errors import UsageError
 from minitrain.machine import prepare_process
 from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
+from minitrain.nn.experts import mixtures_in
 from minitrain.optim import Adam, Optimizer
 from minitrain.optim.loss_scale import LossScale
 from minitrain.parallel.running_averages import BatchStatistics
@@ -63,6 +64,7 @@ class TrainingState:
         ownership.disown(model)
         model.prepare(chosen.master_dtype)
         setup.check_model(model, rule, comm, chosen)
+        self.has_experts = bool(mixtures_in(model))
         self._rules = rules = checked_rules(rule, model, warns=comm.rank == 0)
 
         # Decide which rank holds what.
@@ -78,11 +80,13 @@ class TrainingState:
         given = ownership.release(model)
         ownership.release(placement.model)
         self._model = building.shard_model(placement, mesh, plan, chosen)
-        self._pipeline = building.make_pipeline(self._model, placement, mesh) if chosen.pp_size > 1 else None
+        self._pipeline = (
+            building.make_pipeline(self._model, placement, mesh, plan) if chosen.pp_size > 1 else None
+        )
         self._optimizer = ShardedOptimizer(self._model, rules, mesh, l2=chosen.l2, ema=chosen.ema)
         own_links = [link for group in placement.groups_of(mesh.pipeline.rank) for link in group]
         self._statistics = BatchStatistics(buffers_of(own_links), bookkeeping.data)
-        self._outputs = ModelOutputs(placement.groups[-1][-1].layer, chosen.split_logits)
+        self._outputs = ModelOutputs(placement.groups[-1][-1].layer, chosen.split_logits, self.has_experts)
         self._tensors = FullTensors(model, buffers_of(own_links), self._optimizer, bookkeeping)
         self._guard = LoopGuard(bookkeeping, ownership.Ownership(placement.model, model, given))
         self._tensors.initialize(chosen.seed, given)

@@ -28,12 +28,23 @@ def llama(
     norm_eps: float = 1e-5,
     tied: bool = True,
     dropout: float = 0.0,
+    experts: int | None = None,
+    active_experts: int = 2,
 ) -> nn.Sequential:
-    """An embedding, `layers` blocks, an RMSNorm, and a head that shares the embedding's weight if `tied`."""
+    """An embedding, `layers` blocks, an RMSNorm, and a head that shares the embedding's weight if `tied`.
+
+    With `experts`, each block has so many MLPs, and a token goes through `active_experts` of them.
+    """
     whole_number("vocabulary", vocabulary, least=1)
     whole_number("layers", layers, least=1)
     kv_heads, ffn_width, head_dim = llama_sizes(width, heads, kv_heads, ffn_width, head_dim)
     last = _DEVIATION / (2 * layers) ** 0.5  # 2·layers branches add to x, so each starts smaller.
+
+    def mixture() -> dict[str, nn.Layer]:
+        mlps = [
+            nn.Sequential(**_mlp(width, ffn_width, last)) for _ in range(whole_number("experts", experts, 1))
+        ]
+        return {"mixture": nn.MixtureOfExperts(width, mlps, active=active_experts)}
 
     def block() -> nn.Sequential:
         """x ← x + attention(x) lets tokens read from each other; x ← x + mlp(x) works on each by itself."""
@@ -48,7 +59,7 @@ def llama(
         )
         mlp = nn.Sequential(
             norm=nn.RMSNorm(width, eps=norm_eps),
-            **_mlp(width, ffn_width, last),
+            **(_mlp(width, ffn_width, last) if experts is None else mixture()),
             dropout=nn.Dropout(dropout),
         )
         both = nn.Sequential(attention=nn.Residual(attention), mlp=nn.Residual(mlp))

@@ -9,6 +9,7 @@ from minitrain.nn.containers import Recompute, Sequential
 from minitrain.nn.convolution import Conv2d
 from minitrain.nn.dropout import Dropout
 from minitrain.nn.embedding import Embedding, PositionEmbedding, Unembedding
+from minitrain.nn.experts import MixtureOfExperts
 from minitrain.nn.grouped_query import GroupedQueryAttention
 from minitrain.nn.kv_cache import KVCache
 from minitrain.nn.layer import Context, Layer, SplitRule
@@ -39,6 +40,7 @@ __all__ = [
     "Linear",
     "LogSoftmax",
     "MaxPool2d",
+    "MixtureOfExperts",
     "Parameter",
     "PositionEmbedding",
     "RMSNorm",

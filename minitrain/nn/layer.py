@@ -25,6 +25,9 @@ class LossTerm:
     value: float
     gradient: float = 1.0
     share: float = 1.0  # Of the window, if the value is a mean over only some of its tokens.
+    load: dict[str, Array] | None = (
+        None  # For the logs: by a mixture's name, the tokens that each expert got.
+    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from minitrain.comm import Communicator
 from minitrain.comm.messages import Message
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.layer import Context
-from minitrain.parallel.schedules import BACKWARD, FORWARD, WEIGHTS, Instruction
+from minitrain.parallel.schedules import BACKWARD, FORWARD, Instruction
 from minitrain.parallel.sharded_model import ShardedModel
 
 
@@ -20,11 +20,16 @@ class Pipeline:
     """`stages` are this rank's pipeline stages by number, and `stage_ranks` has the rank in `group` of every one."""
 
     def __init__(
-        self, stages: Mapping[int, ShardedModel], stage_ranks: Sequence[int], group: Communicator
+        self,
+        stages: Mapping[int, ShardedModel],
+        stage_ranks: Sequence[int],
+        group: Communicator,
+        has_weight_passes: bool = False,
     ) -> None:
         self.stages = stages
         self.stage_ranks = stage_ranks
         self.group = group
+        self.has_weight_passes = has_weight_passes  # If so, backward is run twice; see split_backward.py.
         self.last_stage = len(stage_ranks) - 1
         self.most_in_flight = 0.0  # Micro-batches whose activations were held at once.
         self._inbox: dict[Instruction, Message] = {}  # By the pass that is to use each.
@@ -37,7 +42,6 @@ class Pipeline:
         around_backward: Callable[[int], AbstractContextManager[None]],
     ) -> None:
         """This rank's part of a step. `loss_gradient(micro-batch, y)` turns the last stage's y into its dy."""
-        has_weight_passes = any(instruction.kind == WEIGHTS for instruction in instructions)
         last_of_stage = {instruction.stage: instruction for instruction in instructions}
         caches: dict[tuple[int, int], list[Cache]] = {}
         dys: dict[tuple[int, int], Array | None] = {}
@@ -54,7 +58,7 @@ class Pipeline:
                 if stage < self.last_stage:
                     dys[key] = self._receive(instruction, stage + 1).array
                 with around_backward(number):
-                    if has_weight_passes:  # W goes through the same caches again; see split_backward.py.
+                    if self.has_weight_passes:  # W needs the same caches.
                         self._backward(number, stage, dys[key], list(caches[key]), last)
                     else:
                         self._backward(number, stage, dys.pop(key), caches.pop(key), last)
@@ -75,7 +79,11 @@ class Pipeline:
         for stage in sorted(self.stages, reverse=True):
             if stage < self.last_stage:
                 dy = self._receive(Instruction(BACKWARD, 0, stage), stage + 1).array
-            self._backward(0, stage, dy, caches.pop(stage), last)
+            if self.has_weight_passes:
+                self._backward(0, stage, dy, list(caches[stage]), last=False)
+                self.stages[stage].backward(dy, caches.pop(stage), last=last)
+            else:
+                self._backward(0, stage, dy, caches.pop(stage), last)
         self.group.finish_sends()
 
     def _forward(

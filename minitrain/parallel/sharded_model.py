@@ -20,19 +20,10 @@ class ShardedModel:
     """Every method is collective: all ranks call it, those without a micro-batch passing None."""
 
     def __init__(self, units: Sequence[Unit], stage: str, comm: Communicator, exact: bool = False) -> None:
-        self._stage, self._exact = stage, exact
-        self.units = [self._wrapped(unit, comm) for unit in units]
+        self.units = [in_zero_stage(unit, stage, comm, exact) for unit in units]
         # The same list, unless some units run others inside them.
         self.all_units = [inner for unit in self.units for inner in with_inner(unit)]
-        self.experts: list[ZeroStage] = []
-
-    def add_expert(self, unit: Unit, replicas: Communicator) -> ZeroStage:
-        """Wrap a unit that only the ranks of `replicas` have. It is updated with the others, but its layer runs it."""
-        wrapped = self._wrapped(unit, replicas)
-        for inner in with_inner(wrapped):
-            inner.unit.replicas = replicas
-            self.experts.append(inner)
-        return wrapped
+        self.experts: list[ZeroStage] = []  # Units that a layer runs by itself; see experts.py.
 
     def zero_gradients(self) -> None:
         for unit in self.all_units + self.experts:
@@ -73,14 +64,16 @@ class ShardedModel:
         part.all_units = [inner for unit in part.units for inner in with_inner(unit)]
         return part
 
-    def _wrapped(self, unit: Unit, comm: Communicator) -> ZeroStage:
-        if isinstance(unit, OuterUnit) and unit.inner.layout.parameters:
-            unit.wrapped_inner = self._wrapped(unit.inner, comm)
-        if unit.frozen:
-            return Frozen(unit, comm, sharded=self._stage == "zero3")
-        module = importlib.import_module(f"minitrain.parallel.{self._stage}")
-        wrapped: ZeroStage = getattr(module, STAGES[self._stage])(unit, comm, self._exact)
-        return wrapped
+
+def in_zero_stage(unit: Unit, stage: str, comm: Communicator, exact: bool) -> ZeroStage:
+    """Wrap the unit, and likewise those inside it."""
+    if isinstance(unit, OuterUnit) and unit.inner.layout.parameters:
+        unit.wrapped_inner = in_zero_stage(unit.inner, stage, comm, exact)
+    if unit.frozen:
+        return Frozen(unit, comm, sharded=stage == "zero3")
+    module = importlib.import_module(f"minitrain.parallel.{stage}")
+    wrapped: ZeroStage = getattr(module, STAGES[stage])(unit, comm, exact)
+    return wrapped
 
 
 class OuterUnit(Unit):

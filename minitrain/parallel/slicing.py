@@ -21,6 +21,10 @@ class Slicing:
     ranks: int = 1
     comm: Communicator | None = None
 
+    def __deepcopy__(self, memo: object) -> "Slicing":
+        """A copy of a layer stays on the same ranks."""
+        return self
+
     @property
     def each(self) -> int:
         return self.slices // self.ranks

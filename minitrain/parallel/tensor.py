@@ -43,8 +43,9 @@ class ColumnParallelLinear(nn.Linear):
             return super().backward(dy, cache)
         x = cache
         dys = self._slices(as_rows(self.slicing.own(dy) if self.gather else dy))
-        self.weight.grad += joined([as_rows(x).T @ d for d in dys], parts=self.parts)
-        if self.bias is not None:
+        if not self.weight.frozen:
+            self.weight.grad += joined([as_rows(x).T @ d for d in dys], parts=self.parts)
+        if self.bias is not None and not self.bias.frozen:
             self.bias.grad += joined([d.sum(axis=0) for d in dys], parts=self.parts)
         if not self.needs_input_gradient:
             return unused_gradient(x)
@@ -81,10 +82,13 @@ class RowParallelLinear(nn.Linear):
         if self.slicing is None:
             return super().backward(dy, cache)
         x, dy, each = cache, as_rows(dy), self.slicing.each
-        for part, gradient in zip(cut(as_rows(x), each), np.split(self.weight.grad, each), strict=True):
-            gradient += part.T @ dy
-        if self.bias is not None:
+        if not self.weight.frozen:
+            for part, gradient in zip(cut(as_rows(x), each), np.split(self.weight.grad, each), strict=True):
+                gradient += part.T @ dy
+        if self.bias is not None and not self.bias.frozen:
             self.bias.grad += dy.sum(axis=0)
+        if not self.needs_input_gradient:
+            return unused_gradient(x)
         dx = joined([dy @ w.T for w in np.split(self.weight.data, each)]).reshape(x.shape)
         return self.slicing.gather(dx) if self.gather else dx
 

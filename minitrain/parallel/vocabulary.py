@@ -46,8 +46,9 @@ class SplitUnembedding(nn.Unembedding):
         """As in a column-parallel layer: dWₛ = dyₛᵀ x, and dx = Σₛ dyₛ Wₛ over all ranks."""
         x, slicing = cache, self.weight.slicing
         dys = cut(as_rows(dy), slicing.each)
-        for d, gradient in zip(dys, np.split(self.weight.grad, slicing.each), strict=True):
-            gradient += d.T @ as_rows(x)
+        if not self.weight.frozen:
+            for d, gradient in zip(dys, np.split(self.weight.grad, slicing.each), strict=True):
+                gradient += d.T @ as_rows(x)
         terms = [d @ w for d, w in zip(dys, np.split(self.weight.data, slicing.each), strict=True)]
         return tree_sum(terms, slicing.group).reshape(x.shape)
 

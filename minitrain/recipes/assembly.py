@@ -43,7 +43,7 @@ def recipe_config(folder: Path, comm: Communicator) -> dict[str, Any]:
 def trained_model(folder: Path, config: dict[str, Any], comm: Communicator) -> Trainer:
     """A Trainer at the folder's checkpoint, to predict with. It needs none of the training data."""
     config = config | {"tp_size": 1, "pp_size": 1}  # The run's mesh need not fit this job's ranks.
-    config |= {"cp_size": 1, "context_blocks": None}
+    config |= {"ep_size": 1, "cp_size": 1, "context_blocks": None}
     trainer = task_trainer(recipe_named(config["recipe"]).task_of_run(config), comm, restored=True)
     trainer.engine.load(folder / CHECKPOINT)
     return trainer

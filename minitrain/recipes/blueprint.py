@@ -20,6 +20,7 @@ from minitrain.validation import require
 TEXT_RECIPES = ("gpt", "llama")
 _SIZES = ("vocabulary", "layers", "heads", "width", "positions", "context")
 _OF_LLAMA = ("kv_heads", "ffn_width", "head_dim", "rope_theta", "rope_scaling", "norm_eps", "tied")
+_OF_EXPERTS = ("experts", "active_experts")
 _USUAL_CONTEXT = 1024  # A published Llama may know 100,000 positions, far too many for a default window.
 _MOST_LAYERS = 10_000  # Far more would take minutes just to declare, before any check of memory could run.
 
@@ -44,18 +45,20 @@ class Blueprint:
     rope_scaling: Scaling | None = None
     norm_eps: float = 1e-5
     tied: bool = True
+    experts: int | None = None
+    active_experts: int | None = None
 
     def model(self, dropout: float = 0.0) -> nn.Sequential:
         require("--layers", self.layers, self.layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS:,}")
         shape: dict[str, Any] = {"layers": self.layers, "heads": self.heads, "width": self.width}
         if self.recipe == "gpt":
             return models.gpt(self.vocabulary, **shape, context=self.positions, dropout=dropout)
-        shape |= {name: getattr(self, name) for name in _OF_LLAMA}
+        shape |= {name: getattr(self, name) for name in _OF_LLAMA + _OF_EXPERTS * bool(self.experts)}
         return models.llama(self.vocabulary, **shape, dropout=dropout)
 
     def config(self) -> dict[str, Any]:
         """The fields that apply to this recipe."""
-        unused = _OF_LLAMA if self.recipe == "gpt" else ()
+        unused = _OF_LLAMA * (self.recipe == "gpt") + _OF_EXPERTS * (not self.experts)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     def open_tokenizer(self) -> Tokenizer | Characters | None:
@@ -128,6 +131,9 @@ def _of_llama(config: dict[str, Any], where: object) -> dict[str, Any]:
             "tied": bool(),
         }:
             shape = {name: config[name] for name in ("recipe", *_OF_LLAMA)}
+            shape |= {
+                name: config.get(name) for name in _OF_EXPERTS
+            }  # The tensors' names show if these are lost.
             return shape | {"rope_scaling": scaling and tuple(scaling)}
     raise UsageError(f"{where} is damaged: a Llama needs a valid {', '.join(_OF_LLAMA)}")
 

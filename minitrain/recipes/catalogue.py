@@ -7,14 +7,14 @@ from minitrain.errors import UsageError
 from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.images import IMAGE_RECIPES
 from minitrain.recipes.recipe import Recipe
-from minitrain.recipes.text import TextRecipe
+from minitrain.recipes.text import LLAMA_SHAPE, TextRecipe
 from minitrain.train import unused_settings
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
 RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, **{name: TextRecipe(name) for name in TEXT_RECIPES}}
 
-GPT_SHAPE = ("layers", "heads", "width", "context", "kv_heads", "ffn_width")  # The last two are a Llama's.
+GPT_SHAPE = ("layers", "heads", "width", "context", *LLAMA_SHAPE)
 _OF_ONE_MODEL = ("hidden", "arch", *GPT_SHAPE)
 
 

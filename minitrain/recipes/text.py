@@ -27,6 +27,7 @@ _TRAINING = {
     "batch_size": 12, "train_steps": 2000, "evaluate_every": 250,
 }
 # fmt: on
+LLAMA_SHAPE = ("kv_heads", "ffn_width", "experts", "active_experts")
 _EVALUATION_VALUES = 1 << 26  # 256 MB in fp32.
 
 
@@ -38,7 +39,7 @@ class TextRecipe:
     @property
     def shape(self) -> dict[str, Any]:
         """The settings that shape the model, with their defaults. None is worked out from the others."""
-        return _SHAPE | ({"kv_heads": None, "ffn_width": None} if self.name == "llama" else {})
+        return _SHAPE | dict.fromkeys(LLAMA_SHAPE if self.name == "llama" else ())
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -88,7 +89,10 @@ class TextRecipe:
         if self.name == "gpt":
             return new
         kv_heads, ffn_width, head_dim = llama_sizes(new.width, new.heads, new.kv_heads, new.ffn_width, None)
-        return replace(new, kv_heads=kv_heads, ffn_width=ffn_width, head_dim=head_dim)
+        if new.active_experts and not new.experts:
+            raise UsageError("--active-experts needs --experts")
+        active = new.experts and (new.active_experts or min(new.experts, 2))
+        return replace(new, kv_heads=kv_heads, ffn_width=ffn_width, head_dim=head_dim, active_experts=active)
 
     def _continued(self, settings: Settings, start: Blueprint) -> Blueprint:
         """The model of `--init-from`. Of its shape, only the window may change."""

@@ -9,6 +9,7 @@ from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
 from minitrain.engine.options import EngineOptions
 from minitrain.meter.formulas import Workload
+from minitrain.nn.experts import mixtures_in
 from minitrain.optim import SGD, Adam, AdamW, Muon, Optimizer, schedules
 from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
 from minitrain.train.examples import Examples
@@ -69,6 +70,8 @@ def open_defaults(
         values["warmup_steps"] = warmup_steps(settings, steps)
     if settings.micro_batch_size is None and has_batch_statistics(model):
         values["micro_batch_size"] = default_micro_batch(settings, examples, ranks)
+    elif settings.micro_batch_size is None and mixtures_in(model):  # The balance term is over a micro-batch.
+        values["micro_batch_size"] = settings.micro_batch_on(ranks)
     return values
 
 

@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from minitrain.engine.scores import Score, accuracy
+from minitrain.engine.scores import LOG_NAMES, Score, accuracy
 from minitrain.errors import UsageError
-
-_TAKEN = ("step", "epoch", "loss", "lr", "gradient_norm", "loss_scale", "skipped", "examples", "signal")
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Metric:
 def named_metrics(first: Score | Metric, others: Mapping[str, Score | Metric]) -> dict[str, Metric]:
     """The first is always there, as "accuracy"."""
     for name in others:
-        if not isinstance(name, str) or name in _TAKEN or name.startswith("ema_"):
+        if not isinstance(name, str) or name in LOG_NAMES or name.startswith("ema_"):
             raise UsageError(f"a metric cannot be named {name!r}: the logs need that name")
     every = {"accuracy": first, **others}
     return {

@@ -40,6 +40,7 @@ FREE_ON_RESUME = {
         "tp_size",
         "pp_size",
         "cp_size",
+        "ep_size",
         "pipeline",
         "virtual_stages",
     ),
@@ -49,21 +50,9 @@ _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
     partial(validation.whole_number, least=1): (
         *("epochs", "train_steps", "batch_size", "micro_batch_size", "eval_batch_size"),
         *("train_samples", "test_samples", "lr_decay_every", "lora_rank"),
-        *(
-            "image_size",
-            "layers",
-            "heads",
-            "kv_heads",
-            "ffn_width",
-            "width",
-            "context",
-            "tp_size",
-            "pp_size",
-            "slices",
-            "cp_size",
-            "context_blocks",
-            "virtual_stages",
-        ),
+        *("image_size", "layers", "heads", "kv_heads", "ffn_width", "width", "context"),
+        *("experts", "active_experts", "tp_size", "pp_size", "cp_size", "ep_size"),
+        *("slices", "context_blocks", "virtual_stages"),
     ),
     partial(validation.whole_number, least=0): (
         *("steps", "seed", "warmup_steps", "bucket_size", "checkpoint_every", "evaluate_every", "log_every"),
@@ -119,6 +108,7 @@ class Settings:
     slices: int | None = None
     cp_size: int = 1
     context_blocks: int | None = None
+    ep_size: int = 1
     collectives: str = "ordered"
     bucket_size: int = BUCKET_SIZE
     recompute: bool = False
@@ -146,6 +136,8 @@ class Settings:
     kv_heads: int | None = None
     width: int | None = None
     ffn_width: int | None = None
+    experts: int | None = None
+    active_experts: int | None = None
     context: int | None = None
     dropout: float = 0.0
 

@@ -210,6 +210,8 @@ class Trainer:
         return examples
 
     def _micro_batch(self, examples: Examples, indices: Array, step: int = 0) -> MicroBatch:
+        if not len(indices) and self.engine.has_experts:  # The Engine then needs the shape of an example.
+            return MicroBatch(examples.load(np.arange(1), self.settings, step)[0][:0])
         return MicroBatch(*examples.load(indices, self.settings, step), indices, examples.documents(indices))
 
     def _evaluation_rounds(self, examples: Examples) -> list[Array]:
@@ -219,4 +221,5 @@ class Trainer:
     def _infer(self, examples: Examples, indices: Array) -> tuple[Any, Any]:
         """The outputs, or None on a rank that has none, and the targets."""
         x, targets, _, documents = self._micro_batch(examples, indices)
-        return self.engine.forward(x, training=False, indices=indices, documents=documents)[0], targets
+        outputs, _ = self.engine.forward(x, training=False, indices=indices, documents=documents)
+        return outputs if len(indices) else None, targets

@@ -45,7 +45,7 @@ def test_a_rank_computes_its_heads_of_the_whole_layer():
         for slices, ranks in (2, 2), (4, 2), (6, 3), (4, 1):
             for rank in range(ranks):
                 comm, layer = SimpleNamespace(rank=rank, size=ranks), nn.CausalAttention(12, dropout=dropout)
-                keep_own_heads(layer, Slicing(slices, ranks, comm))
+                keep_own_heads(layer, 12, Slicing(slices, ranks, comm))
                 y, _ = layer.forward(share(qkv, comm, parts=3), nn.Context())
                 what = f"With {slices} slices and dropout {dropout}, the attention of rank {rank} of {ranks}"
                 expect_close(what, y, share(whole, comm), likely)
