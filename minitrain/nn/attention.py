@@ -120,7 +120,7 @@ def visible(length: int, context: Context) -> Array:
     places = np.arange(length) if context.places is None else context.places
     keys = places if context.kv_cache is None else np.arange(places[-1] + 1)
     mask: Array = keys <= places[:, None]
-    if context.documents is not None:
+    if context.documents is not None and context.positions is not None:
         starts = places - context.positions
         mask = mask & (keys >= starts[:, None, :, None])  # (N, 1, L, L): all heads alike.
     return mask

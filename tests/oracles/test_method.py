@@ -74,7 +74,11 @@ def test_the_references_import_nothing_of_minitrain():
             elif isinstance(node, ast.ImportFrom):
                 imported.add("." * node.level + (node.module or "").partition(".")[0])
     assert {"jax", "mlx", "torch"} < imported
-    assert {name for name in imported if name.startswith((".", "minitrain"))} == {".", ".exchange"}
+    assert {name for name in imported if name.startswith((".", "minitrain"))} == {
+        ".",
+        ".exchange",
+        ".gpt_in_torch",
+    }
 
 
 @pytest.mark.parametrize(

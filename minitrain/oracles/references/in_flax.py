@@ -71,6 +71,7 @@ def train(problem: Problem) -> None:
     def schedule(count: Any) -> Any:
         return curve(count.astype(int))  # optax counts in int32, and would then divide in float32.
 
+    model: Any
     if language_model := {"gpt": gpt_in_flax.GPT, "llama": llama_in_flax.Llama}.get(problem.recipe):
         curve = gpt_in_flax.curve(problem.schedule_steps)
         model, rule = language_model(problem.vocabulary), gpt_in_flax.rule(schedule)

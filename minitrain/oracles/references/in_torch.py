@@ -81,7 +81,7 @@ def train(problem: Problem) -> None:
 
         device = torch_xla.device()
     language_model = {"gpt": gpt_in_torch.GPT, "llama": llama_in_torch.Llama}.get(problem.recipe)
-    model = (
+    model: Any = (
         language_model(problem.vocabulary)
         if language_model
         else MLP()
