@@ -81,6 +81,8 @@ def costs(world):
     """Every expert is chosen by every token, so the load is even."""
     mixture = nn.MixtureOfExperts(8, [nn.Linear(8, 8) for _ in range(4)], active=4)
     engine = Engine(mixture, stage="ddp", ep_size=world.size, comm=world)
+    for group in engine.mesh.groups.values():
+        group.traffic.clear()
     engine.accumulate([(np.ones((500, 8)), None)], lambda y, _: (y.sum(axis=1), np.ones_like(y)))
     engine.update(0.1)
     return engine.units[-1].size, engine.mesh.experts.bytes_sent, engine.mesh.expert_replicas.bytes_sent
