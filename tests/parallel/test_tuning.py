@@ -126,10 +126,10 @@ def costs(world, **settings):
 
 
 def cases(world):
-    out = {"weights": []}
+    out = {"weights": [], "ranks": world.size}
     meshes = [{"stage": stage} for stage in STAGES]
     meshes += [{"stage": "zero3", "overlap": True, "recompute": True}, {"stage": "zero1", "tp_size": 2}]
-    meshes += [{"stage": "zero3", "pp_size": 2}, {"stage": "ddp", "tp_size": 2, "pp_size": 2}]
+    meshes += [{"stage": "zero3", "pp_size": 2}, {"stage": "ddp", "tp_size": 2, "pp_size": world.size // 2}]
     out["hashes"] = exact_hashes(meshes)
     for mesh, bucket_size in zip(meshes, (0, 10**6) * 4, strict=True):
         settings = Settings(
@@ -159,9 +159,9 @@ def cases(world):
     return out
 
 
-@pytest.fixture
-def out():
-    return on_ranks(4, cases)[-1]
+@pytest.fixture(params=[2, pytest.param(4, marks=pytest.mark.slow)])
+def out(request):
+    return on_ranks(request.param, cases)[-1]
 
 
 def test_groups_muon_and_a_rule_for_matrices_match_one_process_on_every_mesh(out):
@@ -188,7 +188,7 @@ def test_lora_holds_and_sends_a_small_part_of_what_full_tuning_does(out):
         p.size for p in nn.add_lora(small_llama(128, 1), 4).named_parameters().values() if not p.frozen
     )
     assert (lora["gradients"], lora["optimizer"]) == (4 * adapters, 8 * adapters)
-    assert out["zero3", 4][0] == {kind: size / 4 for kind, size in lora.items()}
+    assert out["zero3", 4][0] == {kind: size / out["ranks"] for kind, size in lora.items()}
 
 
 def test_muon_keeps_one_array_for_a_hidden_matrix_and_sends_no_more_under_ddp(out):
@@ -230,6 +230,20 @@ def test_what_could_not_train_as_asked_is_refused():
     other.groups = optim.Group("head", optim.SGD(), 4), *other.groups[1:]
     with pytest.raises(UsageError, match="optimiser cannot change"):
         Engine(partly_frozen(), other).load("groups.h5")
+
+
+def test_lora_is_split_along_with_its_base():
+    split = Engine(nn.add_lora(small_llama(layers=1), 2), slices=2).placement["split"]
+    layers = {
+        "attention.branch.qkv": "b",
+        "attention.branch.out": "a",
+        "mlp.branch.up": "b",
+        "mlp.branch.down": "a",
+    }
+    expected = {
+        f"block1.{layer}.{n}" for layer, half in layers.items() for n in ("weight", f"lora_{half}.weight")
+    }
+    assert set(split) == expected | {"tokens.weight"}
 
 
 def test_muon_leaves_embeddings_heads_and_norms_to_adamw():
