@@ -18,6 +18,7 @@ from minitrain.engine.token_blocks import BlockGradients, OfBlock
 from minitrain.errors import UsageError
 from minitrain.nn.experts import Experts, mixtures_in
 from minitrain.nn.layer import walk
+from minitrain.nn.lora import LoRA
 from minitrain.nn.mixed_precision import with_storage
 from minitrain.parallel.experts import ExpertParallel
 from minitrain.parallel.sharded_model import in_zero_stage, unit_for, with_inner
@@ -80,7 +81,11 @@ def require_expert_fit(model: nn.Layer, ranks: int, options: EngineOptions) -> N
     mixtures, size = mixtures_in(model), options.ep_size
     if size > 1 and not mixtures:
         raise UsageError("--ep-size shares out experts, but this model has none; give --experts")
-    uses = Counter(id(member) for _, member in walk(model, every_name=True)) if mixtures else Counter()
+    found = [member for _, member in walk(model, every_name=True)] if mixtures else []
+    uses = Counter(map(id, found))
+    uses.subtract(
+        id(p) for each in found if isinstance(each, LoRA) for p in (each.weight, each.bias)
+    )  # Aliases.
     for mixture in mixtures:
         if mixture.experts.named_buffers() or any(
             uses[id(p)] > 1 for p in mixture.experts.named_parameters().values()

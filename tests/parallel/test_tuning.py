@@ -292,3 +292,9 @@ def test_lora_starts_as_the_plain_model_and_merges_back_into_it():
     np.testing.assert_allclose(
         logits(CheckpointWeights(Path("lora.h5"), ema=True)), expected, rtol=0, atol=1e-13
     )
+
+
+def test_lora_adapts_experts_too():
+    weights = tuned(small_llama(layers=1, experts=2), lora_rank=2).weights()
+    learned = [tensor.any() for name, tensor in weights.items() if "experts" in name and "lora_b" in name]
+    assert learned == [True] * 4
