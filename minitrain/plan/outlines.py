@@ -65,7 +65,8 @@ def _of_image_recipe(settings: Settings) -> Outline:
 def _of_gpt(settings: Settings, vocabulary: int | None) -> Outline:
     assert settings.layers and settings.heads and settings.width and settings.context
     context = settings.context
-    vocabulary = vocabulary or load_text(settings.data or "opticks", None, 1).vocabulary
+    source = settings.data or "opticks"
+    vocabulary = vocabulary or load_text(source, None, context, token_type=settings.token_type).vocabulary
     true = Blueprint(vocabulary, 1, settings.heads, settings.width, context, context, None)
 
     def runnable(small: Miniature) -> tuple[nn.Layer, Array]:
