@@ -79,7 +79,7 @@ def in_pytorch():
 
 
 def first_steps(comm, folder):
-    """All rows in one batch: in 7 padded windows, in micro-batches of 2 and of 3, and in 3 packed windows."""
+    """All rows in one batch: in 7 padded windows, in micro-batches of 2 and of 3, and in 4 packed windows."""
     common = {
         "init_from": f"{folder}/llama",
         "data": f"{folder}/rows.jsonl",
@@ -87,7 +87,7 @@ def first_steps(comm, folder):
     }
     common |= {"precision": "fp64", "context": 32, "stage": "zero3"}
     found = []
-    for pack, windows, micro_batch in ((False, 7, 2), (False, 7, 3), (True, 3, 1), (True, 3, 2)):
+    for pack, windows, micro_batch in ((False, 7, 2), (False, 7, 3), (True, 4, 1), (True, 4, 3)):
         settings = recipe_settings(
             "llama", pack=pack, batch_size=windows, micro_batch_size=micro_batch, **common
         )

@@ -98,9 +98,8 @@ def check(
 
 def _require_movement(plan: Plan, last: Step, tolerance: float) -> None:
     """Weights that hardly move agree, whatever the two optimisers do."""
-    moved = max(
-        relative_error(last.weights[name], plan.start[name]) for name in plan.model.named_parameters()
-    )
+    start = {name: plan.start[name] for name in plan.model.named_parameters()}
+    moved = max(relative_error(last.weights[name], start[name], 0.1 * _largest(start)) for name in start)
     if moved < 100 * min(tolerance, 1e-7):
         raise UsageError(
             f"at a rate of {plan.lr:g} the weights move by {moved:.0e}, too little to compare the updates; "
