@@ -27,7 +27,12 @@ _BYTES_PER_RANK = 100e6  # Python, NumPy, MPI and the default model.
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--recipe", choices=list(TOURS), default="mlp", help="gpt adds tensor and pipeline parallelism")
+    add(
+        "--recipe",
+        choices=list(TOURS),
+        default="mlp",
+        help="gpt adds tensor, pipeline and context parallelism",
+    )
     add("--ranks", type=int, default=4, metavar="N", help="default: 4")
     add("--steps", type=int, metavar="S", help="for each run (default: 30, or 10 for the GPT)")
     add("--hidden", type=whole_numbers, metavar="512,512", help="the MLP's (default: eight layers of 512)")
@@ -113,6 +118,7 @@ def _mesh_row(run: RecordedRun) -> dict[str, str]:
         "sent to\nreplicas": run.costs.sent_by_group["data"],
         "to\npipeline": run.costs.sent_by_group["pipeline"],
         "to\ntensor": run.costs.sent_by_group["tensor"],
+        "to\nring": run.costs.sent_by_group.get("context", 0),
     }
     return {"\nmesh": run.layout.label, "ZeRO\nstage": run.config["stage"], **_in_megabytes(sizes)}
 

@@ -49,7 +49,11 @@ class Activations:
 
 
 def footprints(
-    layers: Iterable[nn.Layer], x: Array, dtype: DType, elements: Callable[[Array], float] = np.size
+    layers: Iterable[nn.Layer],
+    x: Array,
+    dtype: DType,
+    elements: Callable[[Array], float] = np.size,
+    context: nn.Context | None = None,
 ) -> list[Footprint]:
     """For one example `x`, with activations stored as `dtype`. The layers and their weights are not touched."""
     numbers, known, found = count(), dict[int, int](), []
@@ -64,7 +68,7 @@ def footprints(
 
     for layer in layers:
         with np.errstate(all="ignore"):
-            y, cache = with_storage(_with_zeros(layer, dtype), dtype).forward(x, nn.Context())
+            y, cache = with_storage(_with_zeros(layer, dtype), dtype).forward(x, context or nn.Context())
         found.append(Footprint(buffers(x), buffers(cache), buffers(y)))
         # Only y lives on, and the others' ids may be used again.
         known = {key: known[key] for array in arrays_in(y) if (key := id(owner_of(array))) in known}

@@ -81,6 +81,15 @@ def communication_seconds(stage: str, work: Workload, units: int, bandwidth: flo
     return messages * latency + bytes_sent_per_step(stage, work) / bandwidth
 
 
+def ring_bytes(keys_and_values: float, blocks: int, precision: str, recompute: bool = False) -> float:
+    """What a context-parallel rank sends, for so many elements of keys and values in whole windows.
+
+    A hop carries 1/K of them. They make K − 1 hops in each pass, and their gradients K. They travel in at least fp32.
+    """
+    hops = (2 + recompute) * (blocks - 1) + blocks
+    return hops / blocks * keys_and_values * max(STORAGE_BYTES[precision], 4)
+
+
 def bubble_share(stages: int, rounds: int) -> float:
     """How much of a step a pipeline of equal stages waits: it takes P − 1 passes to fill, and as many to drain."""
     return (stages - 1) / (rounds + stages - 1)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from minitrain.meter.meter import KINDS
-from minitrain.report.mesh_spans import BUBBLE, TENSOR
+from minitrain.report.mesh_spans import BUBBLE, RING, TENSOR
 from minitrain.report.recorded_run import Points, RecordedRun
 from minitrain.report.traced_step import COMPUTE, Span, TracedStep
 
@@ -37,6 +37,10 @@ COLOURS = {
     "send_receive": "#9a7b4f",
     "data": "#f4b942",
     "pipeline": "#9a7b4f",
+    "context": "#e0245e",
+    "experts": "#b5a400",
+    "expert_replicas": "#6b4f00",
+    RING: "#e0245e",
     TENSOR: "#8c2f6b",
     BUBBLE: "#dfe2e6",
 }
@@ -45,6 +49,10 @@ LABELS = {name: name.replace("_", "-") for name in COLOURS} | {
     "transient": "transient buffers",
     "data": "between replicas",
     "pipeline": "between pipeline stages",
+    "context": "round the context ring",
+    "experts": "to and from experts",
+    "expert_replicas": "between the experts' replicas",
+    RING: "ring hops",
     TENSOR: "tensor-parallel sums",
     BUBBLE: "bubble",
 }
@@ -129,11 +137,11 @@ def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
             )
     for (rank, in_background, activity), intervals in bars.items():
         top = rank - 0.4 + height * in_background
-        if activity == TENSOR:  # These lie within the passes, which should still show.
+        if activity in (TENSOR, RING):  # These lie within the passes, which should still show.
             axes.broken_barh(
                 intervals,
                 (top + height * 0.7, height * 0.3),
-                facecolor=COLOURS[TENSOR],
+                facecolor=COLOURS[activity],
                 linewidth=0,
                 zorder=2,
             )

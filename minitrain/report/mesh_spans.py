@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from minitrain.report.traced_step import COLLECTIVES, COMPUTE, Span, TracedStep
 
-TENSOR, BUBBLE = "tensor", "bubble"
+TENSOR, BUBBLE, RING = "tensor", "bubble", "shift"
 _PASSES = ("forward", "backward")
 
 
@@ -14,9 +14,9 @@ def on_mesh(step: TracedStep, tp_size: int, pp_size: int) -> TracedStep:
     return replace(step, spans=spans)
 
 
-def activities(any_mesh: bool) -> tuple[str, ...]:
+def activities(any_mesh: bool, any_ring: bool) -> tuple[str, ...]:
     """What a timeline's legend lists."""
-    return *COMPUTE, *COLLECTIVES, *((TENSOR, BUBBLE) if any_mesh else ())
+    return *COMPUTE, *COLLECTIVES, *((TENSOR, BUBBLE) if any_mesh else ()), *[RING] * any_ring
 
 
 def bubble_share(step: TracedStep) -> float:
@@ -35,7 +35,8 @@ def _of_rank(step: TracedStep, rank: int, tp_size: int, pp_size: int) -> list[Sp
     for span in own:
         latest = bisect_right(starts, span.start) - 1
         in_a_pass = span.activity not in _PASSES and latest >= 0 and span.start < passes[latest].end
-        if tp_size > 1 and not span.in_background and (in_a_pass or span.activity == "all_to_all"):
+        is_tensor_sum = span.activity != RING and (in_a_pass or span.activity == "all_to_all")
+        if tp_size > 1 and not span.in_background and is_tensor_sum:
             span = replace(span, activity=TENSOR)
         elif span.activity == "send_receive":
             span = replace(span, activity=BUBBLE)

@@ -1,39 +1,50 @@
-"""Which rank of a recorded run held which part of the model."""
+"""Which rank of a recorded run held which part of the model, and which tokens."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from minitrain.train.reporting.mesh_summary import layer_range, mesh_label, replicated_names
+from minitrain.train.reporting.mesh_summary import layer_range, mesh_label, replicated_names, token_ranges
 
 
 @dataclass(frozen=True)
 class PipelineStage:
     layers: str
     parameters: int  # On each of its ranks, before ZeRO shards them.
+    pipeline_rank: int
 
 
 @dataclass(frozen=True)
 class Layout:
     data: int
     tensor: int
+    pipeline: int
+    context: int
+    experts: int
     stages: list[PipelineStage]
     replicated: str
+    window: int | None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Layout":
-        mesh, placement = config["mesh"], config["placement"]
+        mesh, placement = {"context": 1, "experts": 1} | config["mesh"], config["placement"]
         stages = [
-            PipelineStage(str(layer_range(s["layers"])), int(s["parameters"])) for s in placement["stages"]
+            PipelineStage(str(layer_range(s["layers"])), int(s["parameters"]), int(s.get("rank", number)))
+            for number, s in enumerate(placement["stages"])
         ]
-        layout = cls(int(mesh["data"]), int(mesh["tensor"]), stages, replicated_names(placement))
-        sizes = layout.data, layout.tensor, layout.parameters
-        if min(sizes) < 1 or layout.data * layout.tensor * layout.pipeline != config["ranks"]:
+        sizes = {axis: int(mesh[axis]) for axis in ("data", "tensor", "pipeline", "context", "experts")}
+        window = int(config.get("context") or 0) or None
+        layout = cls(**sizes, stages=stages, replicated=replicated_names(placement), window=window)
+        if (
+            min(layout.parameters, *sizes.values()) < 1
+            or layout.ranks_per_stage * layout.pipeline != config["ranks"]
+            or len({stage.pipeline_rank for stage in stages}) != layout.pipeline
+        ):
             raise ValueError("the mesh does not match the ranks")
         return layout
 
     @property
-    def pipeline(self) -> int:
-        return len(self.stages)
+    def ranks_per_stage(self) -> int:
+        return self.data * self.context * self.tensor
 
     @property
     def parameters(self) -> int:
@@ -41,13 +52,16 @@ class Layout:
 
     @property
     def is_mesh(self) -> bool:
-        return self.tensor * self.pipeline > 1
+        return self.tensor * self.pipeline * self.context * self.experts > 1
 
     @property
     def label(self) -> str:
-        return mesh_label({"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline})
+        return mesh_label(vars(self))
 
     def ranks_of(self, stage: int, tensor_rank: int) -> range:
-        """The replicas of one part."""
-        each = self.data * self.tensor
-        return range(stage * each + tensor_rank, (stage + 1) * each, self.tensor)
+        """Those that hold one part of the model."""
+        first = self.stages[stage].pipeline_rank * self.ranks_per_stage
+        return range(first + tensor_rank, first + self.ranks_per_stage, self.tensor)
+
+    def tokens_of(self, rank: int) -> str:
+        return token_ranges(rank // self.tensor % self.context, self.context, self.window)

@@ -14,12 +14,13 @@ from minitrain import __version__
 from minitrain.errors import import_extra, printable
 from minitrain.meter import formulas
 from minitrain.meter.meter import KINDS, MODEL_STATE
-from minitrain.report.mesh_spans import activities, bubble_share
+from minitrain.report.mesh_spans import RING, activities, bubble_share
 from minitrain.report.recorded_run import RecordedRun, number
 from minitrain.report.traced_step import COLLECTIVES
 
 MARK = '<meta name="generator" content="minitrain report">'  # Tells an old report from a user's own file.
 _WIDEST_SHARED_SCALE = 10
+_FURTHER_GROUPS = "context", "experts", "expert_replicas"  # Only the runs that use them name them.
 
 
 def render(runs: Sequence[RecordedRun]) -> str:
@@ -46,6 +47,8 @@ def render(runs: Sequence[RecordedRun]) -> str:
 
     costs = [run.costs for run in runs if run.costs]
     any_mesh = any(run.layout and run.layout.is_mesh for run in runs)
+    used_groups = {name for cost in costs for name in cost.sent_by_group}
+    has_ring = "context" in used_groups
     hashes = Counter(run.weights_hash for run in runs if run.weights_hash)
     metrics = list(dict.fromkeys(name for run in runs for name in run.metrics))
     page = _template().render(
@@ -59,7 +62,7 @@ def render(runs: Sequence[RecordedRun]) -> str:
         },
         all_equal=len(runs) > 1 and list(hashes.values()) == [len(runs)],
         any_mesh=any_mesh,
-        groups=("data", "pipeline", "tensor"),
+        groups=("data", "pipeline", "tensor", *(name for name in _FURTHER_GROUPS if name in used_groups)),
         any_costs=bool(costs),
         any_traced=bool(traced),
         shared_memory_scale=bool(most_bytes) and len(traced) > 1,
@@ -72,8 +75,8 @@ def render(runs: Sequence[RecordedRun]) -> str:
         most_ranks_drawn=charts.MOST_RANKS_DRAWN,
         kinds=KINDS,
         model_state=MODEL_STATE,
-        collectives=(*COLLECTIVES, *(("all_to_all", "send_receive") if any_mesh else ())),
-        activities=activities(any_mesh),
+        collectives=(*COLLECTIVES, *(("all_to_all", "send_receive") if any_mesh else ()), *[RING] * has_ring),
+        activities=activities(any_mesh, has_ring),
     )
     return page.encode(errors="backslashreplace").decode()  # A file's name need not be valid Unicode.
 

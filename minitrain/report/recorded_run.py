@@ -30,6 +30,7 @@ class Costs:
     sent: float
     rounds: int
     sent_formula: float  # For what goes to the other replicas.
+    ring_formula: float  # NaN if there is no context ring, or its formula is not known.
     sent_by_group: dict[str, float]
     state_by_rank: list[float]
     most_in_flight: list[float]  # By rank.
@@ -40,6 +41,10 @@ class Costs:
     @property
     def state(self) -> float:
         return sum(self.memory[kind] for kind in MODEL_STATE)
+
+    @property
+    def formula_by_group(self) -> dict[str, float]:
+        return {"data": self.sent_formula, "context": self.ring_formula}
 
     @property
     def sent_by_collective(self) -> dict[str, float]:
@@ -144,6 +149,7 @@ def _costs(summary: dict[str, Any]) -> Costs:
         sent=most("bytes_sent_per_step"),
         rounds=int(work.rounds),
         sent_formula=formulas.bytes_sent_per_step(stage, work),
+        ring_formula=number(summary.get("ring_bytes_formula")),
         other_sent=most("other_bytes_per_step"),
         sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
         state_by_rank=[float(size) for size in summary["model_state_bytes"]],

@@ -9,7 +9,7 @@ from minitrain.recipes.catalogue import recipe_settings
 # Many units of one size, so that no single one sets the peak. The recipe's own rate is too high for them.
 _HIDDEN, _LR = (512,) * 8, 0.001
 _STAGES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
-_WINDOWS, _HEAD_WIDTH, _MOST_GPT_RANKS = 3, 32, 8
+_WINDOWS, _HEAD_WIDTH, _BLOCK, _MOST_GPT_RANKS = 3, 32, 16, 8
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,17 @@ def gpt_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> T
     flags = f"--recipe gpt --steps {steps or 10} --test-samples 48"
     if ranks != 4:
         flags += f" --layers {max(ranks, 4)} --heads {heads} --width {heads * _HEAD_WIDTH}"
-        flags += f" --batch-size {ranks * _WINDOWS}"
-    flags += f" --exact --micro-batch-size {_WINDOWS} --slices {heads}"
+        flags += f" --batch-size {ranks * _WINDOWS} --context {ranks * _BLOCK}"
+    flags += f" --exact --micro-batch-size {_WINDOWS} --slices {heads} --context-blocks {ranks}"
     stops = [
         Stop("ddp", "DDP", "ddp", ranks),
         Stop("zero3", "ZeRO-3", "zero3", ranks),
         Stop("tp", "Tensor", "ddp", ranks, f"--tp-size {ranks}"),
         Stop("pp", "Pipeline", "ddp", ranks, f"--pp-size {ranks}"),
-        Stop("all", "All three", "zero3", 8, "--tp-size 2 --pp-size 2"),
+        Stop("cp", "Context", "ddp", ranks, f"--cp-size {ranks}"),
+        Stop("all", "DP × TP × PP", "zero3", 8, "--tp-size 2 --pp-size 2"),
     ]
-    return Tour("A GPT", "the bundled text", steps or 10, flags, stops, "All five runs")
+    return Tour("A GPT", "the bundled text", steps or 10, flags, stops, "All six runs")
 
 
 TOURS = {"mlp": mlp_tour, "gpt": gpt_tour}

@@ -11,6 +11,7 @@ from minitrain.comm import Communicator
 from minitrain.engine.grouping import ChainLink, chain_of
 from minitrain.engine.placement import place
 from minitrain.engine.scheduling import PipelinePlan
+from minitrain.engine.split_window import SplitWindow, has_tokens
 from minitrain.meter.activations import Footprint, footprints
 from minitrain.nn.arrays import Array, DType
 from minitrain.parallel.schedules import most_held
@@ -43,10 +44,23 @@ def split_chain(model: nn.Layer, slices: int, tp_size: int) -> list[ChainLink]:
 
 
 def footprints_by_name(
-    links: list[ChainLink], example: Array, dtype: DType, elements: Callable[[Array], float] = np.size
+    links: list[ChainLink],
+    example: Array,
+    dtype: DType,
+    elements: Callable[[Array], float] = np.size,
+    context: nn.Context | None = None,
 ) -> dict[str, Footprint]:
-    found = footprints((link.layer for link in links), example, dtype, elements)
+    found = footprints((link.layer for link in links), example, dtype, elements, context)
     return dict(zip((link.name for link in links), found, strict=True))
+
+
+def share_of_window(example: Array, settings: Settings) -> tuple[Array, nn.Context]:
+    """As many tokens as a context rank has, and a Context in which attention keeps what it does in a ring."""
+    if (settings.context_blocks or settings.cp_size) == 1 or not has_tokens(example):
+        return example, nn.Context()
+    own = example[:, : example.shape[1] // settings.cp_size].copy()
+    window = SplitWindow(cast(Communicator, _Unconnected(1)), 1, own, nn.Context())
+    return own, window.own_context(nn.Context())
 
 
 def in_flight(settings: Settings, rounds: int) -> list[float]:

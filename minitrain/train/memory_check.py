@@ -12,7 +12,7 @@ from minitrain.errors import RunError, UsageError
 from minitrain.machine import available_memory
 from minitrain.meter.activations import Activations, activations
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.train.activation_memory import footprints_by_name, in_flight, split_chain
+from minitrain.train.activation_memory import footprints_by_name, in_flight, share_of_window, split_chain
 from minitrain.train.callbacks import Training
 
 # A layer's temporaries, as so many of the largest array: at least, and at most. What is refused cannot fit,
@@ -103,7 +103,8 @@ def _expected_activations(trainer: Training) -> Activations | None:
     links = split_chain(trainer.model, settings.slice_count, settings.tp_size)
     try:
         x = as_input(x, settings.master_dtype, settings.storage_dtype)
-        found = footprints_by_name(links, x, settings.storage_dtype)
+        x, context = share_of_window(x, settings)
+        found = footprints_by_name(links, x, settings.storage_dtype, context=context)
     except (ValueError, TypeError, LookupError):  # A collate may reshape the inputs, or the step will object.
         return None
     groups = dict.fromkeys(unit.layers for unit in trainer.engine.units)  # Tied copies repeat their unit's.

@@ -10,7 +10,17 @@ _MOST_NAMES = 8
 def mesh_label(mesh: Mapping[str, int]) -> str:
     """Such as "DP 2 × TP 4", without the axes of one rank."""
     axes = {"DP": mesh["data"], "TP": mesh["tensor"], "PP": mesh["pipeline"]}
+    axes |= {"CP": mesh.get("context", 1), "EP": mesh.get("experts", 1)}
     return " × ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
+
+
+def token_ranges(context_rank: int, cp_size: int, window: int | None) -> str:
+    """Such as "tokens 8–15 and 48–55": an early piece of each window, and a late one."""
+    pieces = context_rank, 2 * cp_size - 1 - context_rank
+    if not window:
+        return f"pieces {pieces[0] + 1} and {pieces[1] + 1} of {2 * cp_size}"
+    size = window // (2 * cp_size)
+    return "tokens " + " and ".join(f"{piece * size}–{(piece + 1) * size - 1}" for piece in pieces)
 
 
 def layer_range(layers: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from minitrain.comm.supervision.mpi_library import library_name
 from minitrain.train import from_settings
 from minitrain.train.callbacks import Record, Training
 from minitrain.train.reporting.measurements import Measurements
+from minitrain.train.reporting.ring_formula import ring_bytes_per_step
 from minitrain.train.reporting.torch_layouts import layouts_record
 
 
@@ -23,7 +24,7 @@ def config_of(trainer: Training) -> dict[str, Any]:
         "ranks": trainer.comm.size,
         "parameters": _parameters(trainer),
         "units": len(trainer.engine.units),
-        "mesh": _mesh(trainer),
+        "mesh": trainer.engine.mesh.sizes,
         "placement": trainer.engine.placement,
         **trainer.fingerprints(),
         "versions": {
@@ -41,7 +42,7 @@ def summary_of(trainer: Training, evaluations: list[Record], measurements: Measu
     summary = {
         "stage": settings.stage,
         "ranks": trainer.comm.size,
-        "mesh": _mesh(trainer),
+        "mesh": trainer.engine.mesh.sizes,
         "steps": engine.position.step,
         "skipped_steps": engine.position.step - engine.position.updates,
         "parameters": _parameters(trainer),
@@ -59,13 +60,11 @@ def summary_of(trainer: Training, evaluations: list[Record], measurements: Measu
             replace(engine.workload, rounds=from_settings.rounds(settings, trainer.comm.size))
         ),
     }
+    if (ring := ring_bytes_per_step(trainer)) is not None:
+        summary["ring_bytes_formula"] = ring
     by_rank = engine.bookkeeping.all_gather_objects(measurements.of_this_rank())
     return summary | {name: [rank[name] for rank in by_rank] for name in by_rank[0]}
 
 
 def _parameters(trainer: Training) -> int:
     return sum(parameter.size for parameter in trainer.model.named_parameters().values())
-
-
-def _mesh(trainer: Training) -> dict[str, int]:
-    return trainer.engine.mesh.sizes

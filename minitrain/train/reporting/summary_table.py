@@ -22,6 +22,9 @@ _GROUP_ROWS = {
     "data": "to other replicas",
     "pipeline": "to other pipeline stages",
     "tensor": "to tensor-parallel ranks",
+    "context": "round the context ring",
+    "experts": "to and from experts",
+    "expert_replicas": "to the experts' replicas",
 }
 
 
@@ -33,10 +36,14 @@ def cost_table(summary: dict[str, Any]) -> str:
     measured = _most(summary["memory_bytes"]) | _most(summary["bytes_sent_by_group"])
     measured |= {key: max(summary[key]) for key in _ROWS if isinstance(summary.get(key), list)}
     own, plain, rows = _formulas(stage, work), replace(work, exact=False), dict(_ROWS)
-    if mesh["data"] < summary["ranks"]:
+    if mesh["data"] < summary["ranks"] or "experts" in mesh:
         own["data"] = own.pop("bytes_sent_per_step")
         plain = replace(plain, parameters=summary["parameters"], ranks=summary["ranks"])
-        rows |= {group: label for group, label in _GROUP_ROWS.items() if mesh[group] > 1}
+        own |= {"context": summary["ring_bytes_formula"]} if "ring_bytes_formula" in summary else {}
+        shown = [group for group in _GROUP_ROWS if mesh.get(group, 1) > 1 or measured.get(group)]
+        rows |= {group: _GROUP_ROWS[group] for group in shown}
+        if "context" in mesh:
+            rows["data"] = "to ranks with the same weights"
         columns = {
             "measured": measured,
             f"{stage} formula": own,
