@@ -23,9 +23,10 @@ class SplitBackward(Wrapper):
 
     def __init__(self, inner: nn.Layer) -> None:
         self._postponed: list[Callable[[], object]] = []
-        self._outermost = inner
         self._uses = Counter(id(member) for _, member in walk(inner, every_name=True))
-        super().__init__(self._with_late_weights(inner))
+        super().__init__(inner)
+        holder = inner if isinstance(inner, Wrapper) else self  # Context parallelism wraps the unit too.
+        holder.inner = self._with_late_weights(holder.inner)
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         y, cache = self.inner.forward(x, context)
@@ -46,10 +47,7 @@ class SplitBackward(Wrapper):
             # A weight with several uses must get their gradients in the usual order.
             can_wait = self._uses[id(core.weight)] == 1 and not core.weight.frozen
             return _LateWeights(layer, self._postponed.append) if can_wait else layer
-        is_container = (
-            isinstance(layer, nn.Sequential | nn.Residual | nn.Recompute) or layer is self._outermost
-        )
-        if is_container and is_built_in(layer):
+        if isinstance(layer, nn.Sequential | nn.Residual | nn.Recompute) and is_built_in(layer):
             return rebuilt(layer, lambda inner, _: self._with_late_weights(inner))
         return layer
 
