@@ -6,7 +6,7 @@ from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.bands import band_blocks, convolve, correlate
-from minitrain.nn.kernels.channels import channel_sum, spread
+from minitrain.nn.kernels.channels import channel_sum, per_channel
 from minitrain.nn.kernels.windows import Padding, patch_blocks, unstack_windows, window_count
 from minitrain.nn.layer import Context, Layer, as_floats, unused_gradient
 from minitrain.nn.parameter import Parameter
@@ -61,7 +61,7 @@ class Conv2d(Layer):
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """y[n,r,c,o] = b[o] + Σᵢⱼₖ padded x[n, r·stride + i, c·stride + j, k] · W[i,j,k,o].
 
-        x is (N, H, W, in) and y is (N, OH, OW, out). With one window a row, that is patches (N·OH·OW, K·K·in)
+        x is (N, H, W, in) and y is (N, OH, OW, out). With one window per row, that is patches (N·OH·OW, K·K·in)
         times W as (K·K·in, out).
         """
         size, _, in_channels, out_channels = self.weight.shape
@@ -80,7 +80,7 @@ class Conv2d(Layer):
             for images, patches in patch_blocks(x, size, self.stride, padding):
                 np.matmul(patches, weights, out=y[images].reshape(-1, out_channels))
         if self.bias is not None:
-            y += spread(self.bias.data, y)
+            y += per_channel(self.bias.data, y)
         return y, x  # The patches are K² times larger than x, and quick to rebuild.
 
     def backward(self, dy: Array, cache: Cache) -> Array:

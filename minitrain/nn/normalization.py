@@ -6,7 +6,7 @@ from minitrain.errors import UsageError
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.hyperparameters import plain
-from minitrain.nn.kernels.channels import channel_dot, channel_sum, row_dot, row_sum, spread
+from minitrain.nn.kernels.channels import channel_dot, channel_sum, per_channel, row_dot, row_sum
 from minitrain.nn.layer import Context, Layer, as_floats
 from minitrain.nn.parameter import Parameter, RunningAverage
 
@@ -44,10 +44,10 @@ class BatchNorm(Layer):
         training = context.training and not self.running_mean.frozen
         m = max(x.size // x.shape[-1], 1)
         mean = channel_sum(x) / m if training else self.running_mean.data
-        y = x - spread(mean, x)
+        y = x - per_channel(mean, x)
         variance = channel_dot(y, y) / m if training else self.running_var.data
-        y *= spread(self.weight.data / np.sqrt(variance + self.eps), x)
-        y += spread(self.bias.data, x)
+        y *= per_channel(self.weight.data / np.sqrt(variance + self.eps), x)
+        y += per_channel(self.bias.data, x)
         return y, (x, mean, variance, training)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
@@ -59,7 +59,7 @@ class BatchNorm(Layer):
 
         The last two terms are x's influence through μ and σ, and vanish in evaluation. In training, this
         also sets `running_mean.observed` to μ, and `running_var.observed` to the variance, times m/(m−1)
-        if `unbiased`: backward runs once a micro-batch, whereas forward may be recomputed.
+        if `unbiased`: backward runs once per micro-batch, whereas forward may be recomputed.
         """
         x, mean, variance, training = cache
         m = max(x.size // x.shape[-1], 1)
@@ -68,7 +68,7 @@ class BatchNorm(Layer):
         ):  # x̂ would be 0 whatever x is, and nothing before this layer could learn.
             raise UsageError("BatchNorm needs more than one value per channel; give it a larger micro-batch")
         sigma = np.sqrt(variance + self.eps)
-        centred = x - spread(mean, x)
+        centred = x - per_channel(mean, x)
         dbeta = channel_sum(dy)
         dgamma = channel_dot(dy, centred) / sigma
         self.bias.grad += dbeta
@@ -77,12 +77,12 @@ class BatchNorm(Layer):
         if training:
             self.running_mean.observed = mean
             self.running_var.observed = variance * (m / max(m - 1, 1)) if self.unbiased else variance
-            dx *= spread(-dgamma / (m * sigma), x)
+            dx *= per_channel(-dgamma / (m * sigma), x)
             dx += dy
-            dx -= spread(dbeta / m, x)
+            dx -= per_channel(dbeta / m, x)
         else:
             dx[...] = dy
-        dx *= spread(self.weight.data / sigma, x)
+        dx *= per_channel(self.weight.data / sigma, x)
         return dx
 
 

@@ -91,7 +91,7 @@ class Case:
         if self.recipe == "mlp":
             changes["lr_decay_every"] = LR_DECAY_EVERY
         if self.recipe == "haiku-resnet":
-            # At the full rate so small a batch diverges, and rounding then grows a hundredfold a step.
+            # At the full rate so small a batch diverges, and rounding then grows a hundredfold per step.
             defaults = RECIPES[self.recipe].defaults
             changes["lr"] = defaults["lr"] * batch / defaults["batch_size"]
         if self.recipe in TEXT_RECIPES:

@@ -174,7 +174,7 @@ def test_right_losses_pass(loss):
     ("spoil", "said"),
     [
         (lambda losses, gradient: (losses, gradient / len(losses)), "that of a mean"),
-        (lambda losses, gradient: (losses.mean(), gradient), "one loss an example"),
+        (lambda losses, gradient: (losses.mean(), gradient), "one loss per example"),
         (lambda losses, gradient: (losses, -gradient), r"wrong gradient \([^:]*$"),
         (lambda losses, gradient: (losses, gradient.T), "has shape"),
         (lambda losses, gradient: losses, "the pair"),

@@ -63,7 +63,7 @@ def check_loss(
 ) -> float:
     """Return the gradient's relative error; raise AssertionError above `tolerance`, or for a broken rule.
 
-    `loss(outputs, targets)` must return one loss an example, and the gradient of their sum.
+    `loss(outputs, targets)` must return one loss per example, and the gradient of their sum.
     """
     who = getattr(loss, "__name__", type(loss).__name__)
     outputs, targets = np.array(outputs, np.float64, order="C"), np.asarray(targets)
@@ -78,7 +78,7 @@ def check_loss(
         raise AssertionError(f"{who} changed its arguments in place")
     if losses.shape != (len(outputs),):
         raise AssertionError(
-            f"{who} must return one loss an example: shape {(len(outputs),)}, not {losses.shape}"
+            f"{who} must return one loss per example: shape {(len(outputs),)}, not {losses.shape}"
         )
     if gradient.shape != outputs.shape:
         raise AssertionError(f"the gradient of {who} has shape {gradient.shape}, not {outputs.shape}")

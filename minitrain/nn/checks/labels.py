@@ -27,7 +27,7 @@ def class_labels(labels: Array, outputs: Array) -> Array:
     wanted = f"labels must be integers from 0 to {classes - 1}, as the model has {classes} outputs"
     if labels.shape != (count,):
         advice = "; for one-hot labels, pass labels.argmax(axis=1)" * (labels.shape == outputs.shape)
-        raise UsageError(f"{wanted}, one an example: shape {(count,)}, not {labels.shape}{advice}")
+        raise UsageError(f"{wanted}, one per example: shape {(count,)}, not {labels.shape}{advice}")
     if count == 0 or labels.dtype.kind == "b":
         labels = labels.astype(np.intp)
     if labels.dtype.kind not in "iu":

@@ -1,6 +1,6 @@
 """A quicker patch matrix for stride 1, where windows above each other share all but one of their rows.
 
-Unfold along the width only, into K·C values a pixel. Row i of all the windows is then that one buffer, seen
+Unfold along the width only, into K·C values per pixel. Row i of all the windows is then that one buffer, seen
 i image rows further down: a *band*. So a convolution is K products with one kernel row each, and copies K
 times its images instead of K² times. The products are also small enough for OpenBLAS to take unpacked.
 """

@@ -30,7 +30,7 @@ def channel_dot(a: Array, b: Array) -> Array:
     return _fold(np.einsum("ij,ij->j", _rows(a), _rows(b)), a.shape[-1])
 
 
-def spread(values: Array, x: Array) -> Array:
+def per_channel(values: Array, x: Array) -> Array:
     """`values` (C,), repeated over one example of x so that it broadcasts quickly."""
     repeated = np.empty(x.shape[1:], values.dtype)
     repeated[...] = values

@@ -95,7 +95,7 @@ class Notes:
         for name, number in numbers.items():
             self._series.setdefault(name, []).append(float(number))
         step, logits = len(self._series["loss"]), np.array(logits)
-        logits = logits.reshape(-1, logits.shape[-1])  # A row an example, or a token.
+        logits = logits.reshape(-1, logits.shape[-1])  # One row per example, or per token.
         self._series.setdefault("predictions", []).append(logits.argmax(axis=-1))
         self._tensors["seconds"] = np.array(time.perf_counter() - self._start)
         if step in watched_steps(self._steps):
