@@ -112,16 +112,24 @@ def test_the_starter_keeps_the_contract_and_no_answer_of_its_own_or_later(assign
                 ):
                     continue
                 real, blank = (find_function(text, name) for text in (real_source(owner, file), files[file]))
-                assert ast.get_docstring(blank) == dict(owner.contracts).get(
-                    name, ast.get_docstring(real) or 0
-                ), name
+                contract = dict(owner.contracts).get(name, ast.get_docstring(real))
+                assert ast.get_docstring(blank) == contract and (contract or owner != assignment), name
                 assert ast.dump(blank.args) == ast.dump(real.args)
-                (statement,) = blank.body[1:]
+                (statement,) = blank.body[bool(contract) :]
                 assert isinstance(statement, ast.Raise) and f"task {task.name}:" in ast.unparse(statement)
     for file in assignment.whole_files:
         assert [type(node) for node in ast.parse(files[file]).body] == [ast.Expr, ast.Raise]
     secret = ("minitrain/course", "minitrain/oracles", "hidden/", "key.md", "mistakes.py")
     assert [name for name in trial(assignment.number).starter if name.startswith(secret)] == []
+
+
+@pytest.mark.slow
+@EACH
+def test_the_files_that_the_prose_names_are_in_the_starter(assignment, trial):
+    starter = trial(assignment.number).starter
+    prose = b"".join(starter.get(name, b"") for name in ("README.md", "harness/hints.md", "lecture/notes.md"))
+    named = set(re.findall(r"`([\w/]+\.py)`", prose.decode()))
+    assert [name for name in named if not any(f"/{path}".endswith(f"/{name}") for path in starter)] == []
 
 
 @pytest.mark.slow
