@@ -44,9 +44,18 @@ def run(args: argparse.Namespace) -> int:
             f"the prompt has token {max(prompt)}, and the model knows only {blueprint.vocabulary}"
         )
     model = blueprint.model()
-    choice = {"tokens": args.tokens, "temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
-    limits = {"context": blueprint.positions, "stop": tokenizer.stop_tokens, "vocabulary": vocabulary}
-    tokens = generate(model, open_weights(args.source, model), prompt, **choice | limits)
+    tokens = generate(
+        model,
+        open_weights(args.source, model),
+        prompt,
+        context=blueprint.positions,
+        tokens=args.tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        seed=args.seed,
+        stop=tokenizer.stop_tokens,
+        vocabulary=vocabulary,
+    )
 
     print(shown, end="", flush=True)
     for piece in as_text(prompt, tokens, tokenizer.decode):

@@ -35,6 +35,8 @@ def generate(
         raise UsageError("the prompt is empty, and a language model needs one token to start from")
     validation.whole_number("context", context, least=1)
     validation.amount("temperature", temperature)
+    if top_k is not None:
+        validation.whole_number("top_k", top_k, least=1)
     predict = _Predictor(with_weights(model, weights), context, min(len(window) + tokens, context))
 
     def made() -> Iterator[int]:
@@ -76,7 +78,7 @@ class _Predictor:
 def _last(logits: Array) -> Array:
     if logits.ndim != 3:
         raise UsageError(f"a language model gives logits (N, L, vocabulary), not {logits.shape}")
-    return logits[0, -1]
+    return np.asarray(logits[0, -1])
 
 
 def draw(logits: Array, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
@@ -109,6 +111,8 @@ def as_text(prompt: list[int], tokens: Iterable[int], decode: Callable[[list[int
 
 def with_weights(model: nn.Layer, weights: Mapping[str, Array]) -> nn.Layer:
     """A copy of the layers, for forward passes, that shares `weights`. An Engine may hold the model itself."""
+    if extra := weights.keys() - model.named_parameters().keys() - model.named_buffers().keys():
+        raise UsageError(f"the weights do not fit the model: it has no {min(extra)}")
     replacements: dict[int, object] = {}
     for name, parameter in model.named_parameters().items():
         if name not in weights or (values := weights[name]).shape != parameter.shape:

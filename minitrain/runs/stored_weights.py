@@ -55,6 +55,7 @@ class CheckpointWeights(MergedWeights):
         scales = {name: own["alpha"] / own["rank"] for name, own in adapted.items()}
         super().__init__(StoredWeights(keys, lambda name: reader.read(keys[name])), scales)
         self.step = int(reader.state["position"]["step"])
+        self.layer_settings = {name: own for name, own in layers.items() if name not in adapted}
         if model is not None:
             saved = saved_layer_settings(reader.state, model)
             require_same_layers({name: saved[name] for name in saved if name not in adapted}, model, path)

@@ -1,5 +1,6 @@
 """Starting weights from elsewhere: what `--init-from` names, and what a run keeps of it."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from minitrain.interop.huggingface.reading import is_published, read_published
 from minitrain.interop.huggingface.tokenizer import tokenizer_files
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
 from minitrain.interop.pytorch.weights_file import exported_weights
-from minitrain.interop.safetensors_file import SUFFIX
+from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.arrays import Array
 from minitrain.nn.lora import is_adapter
 from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
@@ -42,6 +43,8 @@ def open_weights(
     if is_published(source):
         return _published_weights(source, model)
     if Path(source).suffix.lower() == SUFFIX:
+        recorded = json.loads(metadata_of(Path(source)).get("layer_settings", "{}"))
+        require_same_layers(recorded, model, Path(source))
         return exported_weights(Path(source), layouts or (lambda: layouts_of(model)))
     return CheckpointWeights(checkpoint_path(source), model=model)
 

@@ -137,6 +137,21 @@ def test_a_changed_model_is_not_saved_as_what_it_was(change):
     assert not Path("folder").exists()
 
 
+def test_a_file_knows_the_heads_that_its_weights_were_trained_with(run):
+    model = models.gpt(len(set(LINE)), **SMALL | {"heads": 4})
+    with pytest.raises(UsageError, match="heads is 2 there, but 4 here"):
+        Trainer(
+            model, settings=Settings(init_from=export(run, "file.safetensors")), loss=nn.token_cross_entropy
+        )
+
+
+def test_experts_are_sampled_and_exported_to_a_file_but_not_as_a_llama(capsys):
+    trained("run", "llama", data="text.txt", train_steps=1, experts=3, active_experts=2, **SMALL)
+    assert sample(capsys, "run", *GREEDY) == sample(capsys, export("run", "file.safetensors"), *GREEDY)
+    assert main(["export", "run", "--to", "folder"]) == 2
+    assert "no --experts" in capsys.readouterr().err and not Path("folder").exists()
+
+
 def test_ema_exports_the_averaged_weights(run, capsys):
     assert main(["export", run, "--to", "folder", "--ema"]) == 2
     assert "without --ema" in capsys.readouterr().err

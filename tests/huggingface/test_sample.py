@@ -47,10 +47,16 @@ class RunningMean(nn.Layer):
         return x.cumsum(axis=1) / np.arange(1, x.shape[1] + 1)[:, None], None
 
 
-@pytest.mark.parametrize("kind", ["gpt", "llama", "own"])
+@pytest.mark.parametrize("kind", ["gpt", "llama", "experts", "own"])
 def test_each_token_is_the_whole_models_choice_for_the_latest_window(kind):
     source = tiny.write() if kind == "gpt" else tiny.write_llama()
     model, weights = load_model(source), load_weights(source)
+    if kind == "experts":
+        model = models.llama(50, layers=2, width=16, experts=3, active_experts=2)
+        weights = {
+            name: 30 * np.float32(p.initial_value(seed))
+            for seed, (name, p) in enumerate(model.named_parameters().items())
+        }
     if kind == "own":
         model.layers["dropout"] = RunningMean()
     tokens = [5, 6, 7]

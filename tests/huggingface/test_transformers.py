@@ -69,7 +69,7 @@ def differences(comm, *cases):
         stored = StoredWeights(shapes_in(path), lambda name, path=path: read_tensor(path, name))
         theirs, ours = FORMATS[published.architecture].to_ours(stored, published.shape), engine.gradients()
         assert ours.keys() == theirs.keys()
-        held = sum(parameter.size for unit in engine.units for parameter in unit.layout.parameters)
+        held = engine.placement["stages"][0]["parameters"]  # With a second copy of a tied weight.
         assert comm.size == 1 or held < 0.6 * sum(gradient.size for gradient in ours.values())
         worst = np.max([relative_error(ours[name], theirs[name]) for name in ours])
         found.append((relative_error(logits, stored["logits"]), worst))

@@ -22,6 +22,10 @@ def export_folder(
     """Write the folder, and return its tensors and what its user should know."""
     config = read_config(run)
     blueprint = Blueprint.from_config(config)
+    if blueprint.experts:
+        raise UsageError(
+            "transformers' Llama has no --experts; export this run to a file that ends in .safetensors"
+        )
     model = blueprint.model(config.get("dropout", 0.0))
     weights = CheckpointWeights(run / CHECKPOINT, ema=ema, model=model)
     try:

@@ -23,12 +23,16 @@ def export_file(
     """Write the file, and return its tensors and what was assumed."""
     config = read_config(folder)
     if target.suffix.lower() != SUFFIX or target.is_dir():
-        raise UsageError(f"--to must be a file that ends in {SUFFIX}, not {target}")
+        raise UsageError(
+            f"--to must be a file that ends in {SUFFIX}, not {target}. A folder for transformers comes from a run "
+            "of --recipe gpt or llama or, in a program, from minitrain.huggingface.save_model"
+        )
     if target.exists() and not overwrite:
         raise UsageError(f"{target} exists; give --overwrite to replace it")
     stored = CheckpointWeights(folder / CHECKPOINT, ema=ema)
     weights = dict(stored)
     metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
+    metadata["layer_settings"] = json.dumps(stored.layer_settings)
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
         metadata |= Blueprint.from_config(config).metadata() if config["recipe"] in TEXT_RECIPES else {}

@@ -85,7 +85,8 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
     """Every rank would draw a progress bar for the small files, even if they are in the cache."""
 
     def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 def _first_line(error: BaseException) -> str:

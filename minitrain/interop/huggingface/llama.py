@@ -145,7 +145,7 @@ def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> StoredWei
 
 
 def to_theirs(weights: Mapping[str, Array], shape: Mapping[str, Any]) -> dict[str, Array]:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for name, parts in _parts(shape).items():
         tensor = weights[name].T if name.startswith("block") else weights[name]
         pieces, groups = [tensor], _groups(name, shape)
