@@ -10,12 +10,12 @@ from minitrain.cli.outputs import claim_file
 from minitrain.data import Data, load, load_inputs
 from minitrain.data.folders import data_folders
 from minitrain.data.images import loading
-from minitrain.data.images.catalogue import PUBLISHED, find
-from minitrain.data.text import files, shakespeare
+from minitrain.data.images.named_sets import PUBLISHED, find
+from minitrain.data.text import corpus, shakespeare
 from minitrain.data.text.writing import write_tokens
 from minitrain.errors import UsageError, printable
 
-NAMES = (*loading.NAMES, *files.NAMES)
+NAMES = (*loading.NAMES, *corpus.NAMES)
 _DOWNLOADED = (*PUBLISHED, "shakespeare")
 _CLASSES_SHOWN = 20
 
@@ -41,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.action == "fetch":
-        print(_text_line(args.name) if args.name in files.NAMES else load(args.name).description)
+        print(_text_line(args.name) if args.name in corpus.NAMES else load(args.name).description)
     elif args.action == "tokenize":
         _tokenize(args)
     elif args.action == "list":
         print(tabulate([(name, _whereabouts(name)) for name in NAMES], headers=("name", "where")))
         print(f"\nData folder: {data_folders()[0]} (set MINITRAIN_DATA to change it)")
-    elif args.source in files.NAMES:
+    elif args.source in corpus.NAMES:
         if args.inputs or args.test_data is not None or args.image_size is not None:
             raise UsageError(f"{args.source} is a text, and the flags of `data show` are for images")
         print(_text_line(args.source))
@@ -65,22 +65,22 @@ def _tokenize(args: argparse.Namespace) -> None:
 
     if args.out.suffix != ".npy":
         raise UsageError(f"--out must end in .npy, as in {args.out.stem}.npy")
-    corpus = files.find_corpus(args.source, alone=True)
-    if corpus.test:
+    files = corpus.find_corpus(args.source, alone=True)
+    if files.test:
         raise UsageError(
-            f"{corpus.source} holds a test set, {corpus.test[0].name}; tokenize each split by itself"
+            f"{files.source} holds a test set, {files.test[0].name}; tokenize each split by itself"
         )
     claim_file(args.out, args.overwrite)
     model = Blueprint.from_source(args.tokenizer)
     if (tokenizer := model.open_tokenizer()) is None:
         raise UsageError(f"{args.tokenizer} has no tokenizer")
-    count = write_tokens(corpus.train, tokenizer, model.vocabulary, args.out)
+    count = write_tokens(files.train, tokenizer, model.vocabulary, args.out)
     print(f"Wrote {count:,} tokens to {args.out}")
 
 
 def _text_line(name: str) -> str:
-    path = shakespeare.shakespeare() if name == "shakespeare" else files.OPTICKS
-    text = "".join(files.pieces_of([path]))
+    path = shakespeare.shakespeare() if name == "shakespeare" else corpus.OPTICKS
+    text = "".join(corpus.pieces_of([path]))
     return f"{name} ({path}): a text of {len(text):,} characters, {len(set(text))} of them different"
 
 

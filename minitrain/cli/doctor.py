@@ -14,7 +14,7 @@ from minitrain import __version__, data
 from minitrain.comm.supervision.mpi_init import under_mpirun
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.data.folders import data_folders
-from minitrain.data.images.catalogue import PUBLISHED, find
+from minitrain.data.images.named_sets import PUBLISHED, find
 from minitrain.errors import UsageError
 from minitrain.machine import in_slurm_shell
 

@@ -64,7 +64,7 @@ class Preprocess:
 
 
 def _along_a_row(values: tuple[float, ...], x: NDArray[Any]) -> NDArray[Any]:
-    """One value a channel, repeated to (W, C): NumPy is slow when its inner loop is only C long."""
+    """One value per channel, repeated to (W, C): NumPy is slow when its inner loop is only C long."""
     if len(values) == 1 or len(values) != x.shape[-1]:  # Say, a recipe for colour on grey images.
         return np.asarray(sum(values) / len(values), x.dtype)
     return np.tile(np.asarray(values, x.dtype), (*x.shape[2:-1], 1))

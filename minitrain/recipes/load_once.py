@@ -6,7 +6,7 @@ from typing import TypeVar
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_each_rank
 from minitrain.data import Data
-from minitrain.data.text.loading import Text
+from minitrain.data.text.text_data import Text
 from minitrain.errors import UsageError
 from minitrain.train.settings import Settings
 

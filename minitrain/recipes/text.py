@@ -8,7 +8,8 @@ from typing import Any
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_first_rank
-from minitrain.data.text.loading import Text, load_text
+from minitrain.data.text.loading import load_text
+from minitrain.data.text.text_data import Text
 from minitrain.data.text.tokenizing import Tokenizer
 from minitrain.errors import UsageError, warn
 from minitrain.interop.huggingface.hub import HUB, revision_of
@@ -61,7 +62,7 @@ class TextRecipe:
         shape = {name: getattr(blueprint, name) for name in self.shape}
         settings = replace(settings, **shape, data=text.source, test_data=text.test_source)
         if settings.eval_batch_size == Settings.eval_batch_size:
-            fitting = max(_EVALUATION_VALUES // _values_a_window(blueprint), 1)
+            fitting = max(_EVALUATION_VALUES // _values_per_window(blueprint), 1)
             settings = replace(settings, eval_batch_size=min(fitting, settings.eval_batch_size))
         if comm.rank == 0:
             _warn_without_test_set(text)
@@ -144,7 +145,7 @@ def _load(
     return load_everywhere(load, settings, comm)
 
 
-def _values_a_window(blueprint: Blueprint) -> int:
+def _values_per_window(blueprint: Blueprint) -> int:
     """Roughly what an evaluation holds: the logits and their gradient, and the activations of one block."""
     in_a_block = blueprint.heads * blueprint.context + max(
         16 * blueprint.width, 5 * (blueprint.ffn_width or 0)

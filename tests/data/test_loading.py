@@ -17,7 +17,7 @@ import pytest
 
 from minitrain.cli.main import main
 from minitrain.data import load
-from minitrain.data.images import cache, catalogue
+from minitrain.data.images import cache, named_sets
 from minitrain.data.text import shakespeare
 from minitrain.errors import UsageError
 from tests.data.writers import assert_holds, examples, save_idx, save_npz, save_pictures
@@ -131,11 +131,11 @@ def mirror(tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     stand_in = dataclasses.replace(
-        catalogue.PUBLISHED["mnist"],
+        named_sets.PUBLISHED["mnist"],
         mirrors=(f"{url}/gone/", f"{url}/bad/", f"{url}/good/"),
         md5={path.name: hashlib.md5(gzip.decompress(path.read_bytes())).hexdigest() for path in paths},
     )
-    monkeypatch.setitem(catalogue.PUBLISHED, "mnist", stand_in)
+    monkeypatch.setitem(named_sets.PUBLISHED, "mnist", stand_in)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("MINITRAIN_MIRROR", f"{url}/good")
     yield url, requested

@@ -18,7 +18,7 @@ import pytest
 
 from minitrain.cli.main import main
 from minitrain.cli.train import main as train_main
-from minitrain.data.text import files, shakespeare
+from minitrain.data.text import corpus, shakespeare
 from minitrain.data.text.loading import load_text
 from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import RunError, UsageError
@@ -351,8 +351,8 @@ class Words:
 
 
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch):
-    monkeypatch.setattr(files, "PIECE", 600)
-    text = files.OPTICKS.read_text(encoding="utf-8")[:60_000].replace(",", "<|end|>")
+    monkeypatch.setattr(corpus, "PIECE", 600)
+    text = corpus.OPTICKS.read_text(encoding="utf-8")[:60_000].replace(",", "<|end|>")
     Path("text.txt").write_text(text, encoding="utf-8")
     tokenizer = Words()
     tokens = load("text.txt", vocabulary=9999, tokenizer=lambda: tokenizer).train.tokens

@@ -105,7 +105,7 @@ def with_test_set(splits: dict[str, Raw], others: dict[str, Raw]) -> dict[str, R
 
 def _require_labels(raw: Raw) -> None:
     if raw.labels is None:
-        places = "a column, an array, a file beside it, one folder a class, or a table of image files"
+        places = "a column, an array, a file beside it, one folder per class, or a table of image files"
         raise UsageError(raw.why_unlabelled or f"{raw.origin}: has no labels, which may be {places}")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from minitrain.data.folders import is_run_folder
 from minitrain.data.images.families import Member, looks_like_data, plain_words, read_family, without_copies
-from minitrain.data.images.readers import archives, lists, pictures
-from minitrain.data.images.readers.files import NOT_PIXELS, format_of, has_rows_of_numbers
+from minitrain.data.images.readers import archives, label_tables, pictures
+from minitrain.data.images.readers.formats import NOT_PIXELS, format_of, has_rows_of_numbers
 from minitrain.data.images.readers.raw import Raw
 from minitrain.data.split_names import SPLITS, is_hidden, meaning, plain_split
 from minitrain.errors import UsageError
@@ -156,7 +156,7 @@ def _picture_set(place: Path, folders: dict[str, Path]) -> list[Found]:
         return []
     in_class_folders = listed.get("train", ([], None))[1] is not None
     tables = {
-        split: lists.tables_near(folders[split], plain_split(folders[split].name))
+        split: label_tables.tables_near(folders[split], plain_split(folders[split].name))
         for split, (paths, classes) in listed.items()
         # Loose test images beside class folders count as unlabelled, unless --test-data names them.
         if paths and classes is None and not (in_class_folders and _has_pictures(folders[split]))
@@ -171,7 +171,7 @@ def _picture_set(place: Path, folders: dict[str, Path]) -> list[Found]:
             raw.labels = np.array(classes) if classes else None
             if classes and (loose := sum(map(pictures.is_picture, _listing(folders[split])[0]))):
                 raw.notes.append(f"not used: {loose:,} beside the class folders")
-            lists.label(raw, paths, tables.get(split, []))
+            label_tables.label(raw, paths, tables.get(split, []))
         return "image folders", splits
 
     files = [path for paths, _ in listed.values() for path in paths]

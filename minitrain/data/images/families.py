@@ -10,8 +10,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from minitrain.data.images.readers.files import content_of, format_of
+from minitrain.data.images.readers import cifar, pictures
+from minitrain.data.images.readers.formats import content_of, format_of
+from minitrain.data.images.readers.named_arrays import read_hdf5, read_npz
+from minitrain.data.images.readers.pixel_tables import read_label_column, read_table
 from minitrain.data.images.readers.raw import ROLES, Raw
+from minitrain.data.images.readers.single_arrays import read_idx, read_npy
 from minitrain.data.split_names import SPLITS, meaning, words
 from minitrain.errors import UsageError
 
@@ -64,8 +68,6 @@ def without_copies(members: list[Member], named: Path | None = None) -> list[Mem
 
 def read_family(members: list[Member], size: int | None) -> tuple[str, dict[str, Raw]]:
     """The format's name and the splits. Examples of no stated split count as the training set."""
-    from minitrain.data.images.readers import binary, cifar, containers, pictures, table
-
     formats = {member: format_of(member.path) for member in members}
     batches = [member for member in members if member.batch]
     found: list[tuple[str | None, Raw]] = []
@@ -77,21 +79,21 @@ def read_family(members: list[Member], size: int | None) -> tuple[str, dict[str,
         if member.batch:
             continue
         if file_format in ("IDX", "npy"):
-            array = binary.read_idx(path) if file_format == "IDX" else binary.read_npy(content_of(path), path)
+            array = read_idx(path) if file_format == "IDX" else read_npy(content_of(path), path)
             if member.role == "labels":
                 label_files[member.split] = path, array
             else:
                 found.append((member.split, Raw(str(path), array)))
         elif file_format == "CSV" and member.role == "labels" and _has_partner(member, members):
-            label_files[member.split] = path, table.read_label_column(path)
+            label_files[member.split] = path, read_label_column(path)
         elif file_format == "CSV":
-            found.append((member.split, table.read_table(path)))
+            found.append((member.split, read_table(path)))
         elif file_format == "pickle":
             found.append((member.split, cifar.read_batch(path)))
         elif file_format == "image":
             found.append((member.split, pictures.read_pictures(path.parent, [str(path)], size)))
         elif file_format in ("HDF5", "npz"):
-            read = containers.read_hdf5 if file_format == "HDF5" else containers.read_npz
+            read = read_hdf5 if file_format == "HDF5" else read_npz
             for split, raw in read(path).items():
                 if member.role == "labels" and raw.labels is None and _has_partner(member, members):
                     label_files[split or member.split] = path, raw.images

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minitrain.data.images.limits import MAX_CLASSES
 from minitrain.data.images.readers.raw import Raw
 from minitrain.errors import UsageError
+
+MAX_CLASSES = 65_536
 
 
 def standard_labels(splits: list[Raw], notes: list[str]) -> tuple[list[NDArray[np.int64]], list[str]]:
@@ -44,7 +45,7 @@ def _one_column(raw: Raw, origin: str, notes: list[str]) -> NDArray[Any]:
             f"{origin}: the counts differ: {len(labels):,} labels for {count:,} images in {raw.origin}"
         )
     if labels.ndim != 2 or labels.dtype.kind == "U":
-        raise UsageError(f"{origin}: expected one label an example, found the shape {labels.shape}")
+        raise UsageError(f"{origin}: expected one label per example, found the shape {labels.shape}")
     one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
     _refuse(~one_hot, labels, origin, "is not one-hot (a single 1 among zeros)")
     notes.append("one-hot labels")

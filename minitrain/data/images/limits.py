@@ -3,8 +3,6 @@
 from minitrain.errors import UsageError
 from minitrain.machine import available_memory
 
-MAX_CLASSES = 65_536
-
 
 def require_memory(size: int, origin: object) -> None:
     """Check that there is room for an array of `size` bytes, and for the copy made while converting it."""

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from minitrain import validation
 from minitrain.data.dataset import Data, Dataset, Inputs
+from minitrain.data.images import from_torchvision
 from minitrain.data.images.assembly import for_prediction, for_training, with_test_set
 from minitrain.data.images.cache import Entry, cached
-from minitrain.data.images.catalogue import PUBLISHED, find
 from minitrain.data.images.discovery import Found, discover
+from minitrain.data.images.fake import fake_splits
 from minitrain.data.images.families import Member
 from minitrain.data.images.limits import require_memory
+from minitrain.data.images.named_sets import PUBLISHED, fetch, find
 from minitrain.errors import UsageError, printable
 
 SAMPLE = Path(__file__).with_name("mnist-sample.h5")
@@ -102,19 +104,12 @@ def _locate(source: Source | None, alone: bool) -> tuple[str, str, Found]:
     if source == "mnist-sample":
         return "mnist-sample", "mnist-sample (bundled)", discover(SAMPLE)
     if source == "fake":
-        from minitrain.data.images.fake import fake_splits
-
         return "fake", "fake", Found(Path("fake"), [], lambda _: fake_splits())
     if isinstance(source, str) and source in PUBLISHED:
-        if not (located := find(source)):
-            from minitrain.data.images.download import fetch
-
-            located = fetch(source)
-        return source, f"{source} ({located[0]})", located[1]
+        place, found = find(source) or fetch(source)
+        return source, f"{source} ({place})", found
     if isinstance(source, str) and source.startswith("torchvision:"):
-        from minitrain.data.images.vision import locate
-
-        return source, source, locate(source.partition(":")[2])
+        return source, source, from_torchvision.locate(source.partition(":")[2])
     path = os.path.abspath(os.path.expanduser(source))
     if not source or not os.path.exists(path):
         raise UsageError(

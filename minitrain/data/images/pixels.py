@@ -128,12 +128,12 @@ def _channels_last(raw: Raw, main: Raw, notes: list[str]) -> NDArray[Any]:
     )
 
 
-def _unflatten(raw: Raw, witness: Raw, notes: list[str]) -> NDArray[Any]:
-    """Rows to squares. The order of colour values is judged on `witness`, so that all splits agree."""
+def _unflatten(raw: Raw, reference: Raw, notes: list[str]) -> NDArray[Any]:
+    """Rows to squares. The order of colour values is judged on `reference`, so that all splits agree."""
     length = raw.images[0].size
     if not is_flat_image(length):
         raise UsageError(
-            f"{raw.origin}: {length} values an example do not make a square image, grey or in colour"
+            f"{raw.origin}: {length} values per example do not make a square image, grey or in colour"
         )
     side = math.isqrt(length)
     if side * side == length:
@@ -147,7 +147,7 @@ def _unflatten(raw: Raw, witness: Raw, notes: list[str]) -> NDArray[Any]:
         return rows.reshape(-1, side, side, 3)
 
     # Neighbouring pixels of a real picture are alike, and the wrong reading tears neighbours apart.
-    sample = witness.images[:256].astype(np.float32)
+    sample = reference.images[:256].astype(np.float32)
     as_planes, as_triples = _roughness(planes(sample)), _roughness(triples(sample))
     if as_planes < 0.8 * as_triples:
         notes.append("flat colour rows, channels first")

@@ -10,7 +10,7 @@ import numpy as np
 from minitrain.data.text.jsonl import Row, read_rows
 from minitrain.data.text.masking import Document, document_of, text_of
 from minitrain.data.text.packing import packed, padded
-from minitrain.data.text.tokenized import Tokenized, largest_token
+from minitrain.data.text.text_data import Text, largest_token
 from minitrain.data.text.tokenizing import END, Characters, Tokenizer
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
@@ -23,7 +23,7 @@ def windows_of_rows(
     vocabulary: int | None,
     tokenizer: Callable[[], Tokenizer] | None,
     pack: bool,
-) -> Tokenized:
+) -> Text:
     rows = [_rows_in(some) for some in files]
     everything = [row for some in rows for row in some]
     characters = "" if tokenizer else _characters_of(everything)
@@ -54,7 +54,7 @@ def windows_of_rows(
     )
     if unused := sorted({key for row in everything for key in row.unused_keys}):
         summary += f"; keys not used: {', '.join(unused[:8])}"
-    return Tokenized(windows[0], windows[1], vocabulary, characters, digest.hexdigest(), summary)
+    return Text(windows[0], windows[1], vocabulary, characters or None, digest.hexdigest(), summary)
 
 
 @contextmanager

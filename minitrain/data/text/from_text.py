@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from minitrain.data.text.files import pieces_of
+from minitrain.data.text.corpus import pieces_of
+from minitrain.data.text.text_data import Text, largest_token
 from minitrain.data.text.token_files import nanogpt_characters, open_tokens
-from minitrain.data.text.tokenized import Tokenized, largest_token
 from minitrain.data.text.tokenizing import Characters, Tokenizer, UnknownCharacter, encode_in_pieces
 from minitrain.data.text.windows import Tokens, split
 from minitrain.errors import UsageError
@@ -22,7 +22,7 @@ _BLOCK = 1 << 20  # Tokens that are looked at together.
 
 def windows_of_text(
     files: list[list[Path]], context: int, vocabulary: int | None, tokenizer: Callable[[], Tokenizer] | None
-) -> Tokenized:
+) -> Text:
     characters = "" if tokenizer else "".join(sorted({c for some in files for c in _characters_in(some)}))
     try:
         opened = tokenizer() if tokenizer else Characters(characters)
@@ -46,7 +46,7 @@ def windows_of_tokens(
     vocabulary: int | None,
     tokenizer: Callable[[], Tokenizer] | None,
     token_type: str | None,
-) -> Tokenized:
+) -> Text:
     for (path,) in files:
         if vocabulary and tokenizer:
             _require_the_same_characters(path, vocabulary, tokenizer)
@@ -94,7 +94,7 @@ def _require_the_same_characters(path: Path, vocabulary: int, tokenizer: Callabl
 
 def _windows(
     files: list[list[Path]], streams: Sequence[Tokens], context: int, vocabulary: int | None, characters: str
-) -> Tokenized:
+) -> Text:
     digest, largest = hashlib.sha256(characters.encode()), 0
     for some, tokens in zip(files, streams, strict=True):
         digest.update(f"{len(tokens)} tokens".encode())
@@ -114,7 +114,7 @@ def _windows(
         f"{len(train.places):,} training and {len(test.places):,} test tokens, "
         f"in {len(train):,} and {len(test):,} windows"
     )
-    return Tokenized(train, test, vocabulary or largest + 1, characters, digest.hexdigest(), summary)
+    return Text(train, test, vocabulary or largest + 1, characters or None, digest.hexdigest(), summary)
 
 
 def _name(files: list[Path]) -> str:

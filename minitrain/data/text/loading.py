@@ -2,29 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from minitrain.data.text.files import Corpus, Kind, as_version_0_1_read, find_corpus, kind_of
+from minitrain.data.text.corpus import Corpus, Kind, as_version_0_1_read, find_corpus, kind_of
 from minitrain.data.text.from_rows import windows_of_rows
 from minitrain.data.text.from_text import windows_of_text, windows_of_tokens
-from minitrain.data.text.packing import PaddedRows
-from minitrain.data.text.tokenized import Tokenized
+from minitrain.data.text.text_data import Text
 from minitrain.data.text.tokenizing import Tokenizer
-from minitrain.data.text.windows import Windows
 from minitrain.errors import UsageError, printable
-
-
-@dataclass(frozen=True)
-class Text:
-    train: Windows | PaddedRows
-    test: Windows | PaddedRows
-    vocabulary: int
-    characters: str | None  # The tokenizer, if it was made from this text.
-    fingerprint: str
-    description: str
-    source: str
-    test_source: str | None
 
 
 def load_text(
@@ -51,21 +37,13 @@ def load_text(
             raise UsageError(f"--token-type is for a file of tokens, but {corpus.source} holds {kind}")
         files = list(filter(None, files))
         if kind == "JSON rows":
-            tokenized = windows_of_rows(files, context, vocabulary, tokenizer, pack)
+            text = windows_of_rows(files, context, vocabulary, tokenizer, pack)
         elif kind == "tokens":
-            tokenized = windows_of_tokens(files, context, vocabulary, tokenizer, token_type)
+            text = windows_of_tokens(files, context, vocabulary, tokenizer, token_type)
         else:
-            tokenized = windows_of_text(files, context, vocabulary, tokenizer)
-        return Text(
-            tokenized.train,
-            tokenized.test,
-            tokenized.vocabulary,
-            tokenized.characters or None,
-            tokenized.fingerprint,
-            _description(corpus, tokenized, without),
-            corpus.source,
-            without,
-        )
+            text = windows_of_text(files, context, vocabulary, tokenizer)
+        description = _description(corpus, text, without)
+        return replace(text, description=description, source=corpus.source, test_source=without)
 
     def as_resumed() -> Text | None:
         """A run of version 0.1 goes on with its data as that version read it."""
@@ -96,10 +74,10 @@ def _kind_of_both(corpus: Corpus, train: list[Path], test: list[Path]) -> Kind:
     return kind
 
 
-def _description(corpus: Corpus, tokenized: Tokenized, test_source: str | None) -> str:
+def _description(corpus: Corpus, text: Text, test_source: str | None) -> str:
     parts = [
-        f"{corpus.source}{' (bundled)' * (corpus.source == 'opticks')}: {tokenized.summary}",
-        f"a vocabulary of {tokenized.vocabulary:,}{' characters' * bool(tokenized.characters)}",
+        f"{corpus.source}{' (bundled)' * (corpus.source == 'opticks')}: {text.description}",
+        f"a vocabulary of {text.vocabulary:,}{' characters' * bool(text.characters)}",
     ]
     if test_source or corpus.test:
         parts.append(f"testing on {test_source or _names(corpus.test)}")

@@ -6,12 +6,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from minitrain.data.text.files import kind_of
+from minitrain.data.text.corpus import kind_of
 from minitrain.data.text.from_rows import naming_the_line
 from minitrain.data.text.from_text import tokens_of_text
 from minitrain.data.text.jsonl import read_rows
 from minitrain.data.text.masking import tokens_of
-from minitrain.data.text.tokenized import largest_token
+from minitrain.data.text.text_data import largest_token
 from minitrain.data.text.tokenizing import Tokenizer
 from minitrain.errors import UsageError
 from minitrain.files import replacing

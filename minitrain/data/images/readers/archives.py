@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from minitrain.data.images.readers.files import format_of, unpacked, zip_members
+from minitrain.data.images.readers.formats import format_of, unpacked, zip_members
 from minitrain.errors import UsageError
 
 

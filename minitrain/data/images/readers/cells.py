@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from minitrain import text_table
-from minitrain.data.images.readers.files import CONVERT, content_of
+from minitrain.data.images.readers.formats import CONVERT, content_of
 from minitrain.errors import UsageError
 
 _PIXELS_IN_ONE_CELL = re.compile(r'(^|,)"?(\d+ ){63,}\d+"?(,|$)')

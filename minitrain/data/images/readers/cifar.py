@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.data.images.limits import require_memory
-from minitrain.data.images.readers.files import content_of
+from minitrain.data.images.readers.formats import content_of
 from minitrain.data.images.readers.raw import Raw
 from minitrain.errors import UsageError
 

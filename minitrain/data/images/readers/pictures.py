@@ -1,4 +1,4 @@
-"""Image files, alone or in one folder a class."""
+"""Image files, alone or in one folder per class."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from minitrain.data.images.limits import require_memory
 from minitrain.data.images.pixels import resized
-from minitrain.data.images.readers.files import CONVERT, files_under, refuse_impostor
+from minitrain.data.images.readers.formats import CONVERT, files_under, refuse_placeholder
 from minitrain.data.images.readers.raw import ROLES, Raw
 from minitrain.errors import UsageError
 
@@ -121,7 +121,7 @@ def _decode(path: str) -> Picture:
                 return (pixels * np.uint16(257), _HIGH_BYTES) if deep else (pixels, note)
     except Exception as error:  # Each of the decoders fails in ways of its own.
         with open(path, "rb") as file:
-            refuse_impostor(file.read(1024), path)
+            refuse_placeholder(file.read(1024), path)
         raise UsageError(f"{path}: damaged, cut short, too large or not an image ({error})") from error
 
 

@@ -20,7 +20,7 @@ class Raw:
     labels: NDArray[Any] | None = None
     labels_origin: str | None = None  # If that is another file.
     shaped: bool = False  # The format says that the axes are (n, H, W, C).
-    deep: NDArray[Any] | None = None  # For image files: which of them have 16 bits a value.
+    deep: NDArray[Any] | None = None  # For image files: which of them have 16 bits per value.
     scaled: bool = False  # The pixels are known to be on the scale of 0 to 255, however dark they are.
     why_unlabelled: str = ""
     names: list[str] | None = None

@@ -29,7 +29,7 @@ _FORMATS = {
 _OTHER_FORMATS = {b"MATLAB ": "a MATLAB file", b"PAR1": "a Parquet file"}
 _HEAD_BYTES = 1 << 16
 CONVERT = "which minitrain does not read; 'Other formats' in docs/data.md shows how to convert it"
-NOT_PIXELS = "not a table with one image a row; if it labels image files, name their folder instead"
+NOT_PIXELS = "not a table with one image per row; if it labels image files, name their folder instead"
 
 
 def files_under(folder: str | Path, ancestors: tuple[str, ...] = ()) -> list[str]:
@@ -95,7 +95,7 @@ def has_rows_of_numbers(path: Path) -> bool:
     return bool(re.search(rb'(\d"?[,;|\t ][ "]*(?=[-.\d])[-+.\deE]*?){%d}' % separators, start))
 
 
-def refuse_impostor(start: bytes, origin: object) -> None:
+def refuse_placeholder(start: bytes, origin: object) -> None:
     """Name the things that end up where a data file should be."""
     text = start[:1024].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start.removeprefix(b"\xef\xbb\xbf").strip():
@@ -110,7 +110,7 @@ def format_of(path: Path) -> str:
     """One of IDX, HDF5, npy, npz, zip, tar, pickle, image and CSV."""
     with unpacked(path) as stream:
         start = stream.read(_HEAD_BYTES)
-        refuse_impostor(start, path)
+        refuse_placeholder(start, path)
         found = next((name for name, magic in _FORMATS.items() if re.match(magic, start, re.DOTALL)), None)
         if found == "zip":
             names = [member.filename for member in zip_members(zipfile.ZipFile(stream))]

@@ -11,13 +11,15 @@ _LARGEST_VOCABULARY = 1 << 22  # Some ten times any published model's.
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class Text:
     train: Windows | PaddedRows
     test: Windows | PaddedRows
     vocabulary: int
-    characters: str  # The tokenizer, if it was made from this text.
+    characters: str | None  # The tokenizer, if it was made from this text.
     fingerprint: str
-    summary: str
+    description: str  # One line: what was read.
+    source: str = ""  # Loads the same data again, from any folder.
+    test_source: str | None = None
 
 
 def largest_token(tokens: Array, vocabulary: int | None, origin: object, first_place: int = 0) -> int:

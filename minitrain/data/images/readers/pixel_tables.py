@@ -1,4 +1,4 @@
-"""CSV files with one image a row."""
+"""CSV files with one image per row."""
 
 import itertools
 import statistics
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from minitrain.data.images.readers.cells import number_in, rows_in
 from minitrain.data.images.readers.columns import LABEL_NAMES, columns_of, label_comes_first
-from minitrain.data.images.readers.files import NOT_PIXELS
+from minitrain.data.images.readers.formats import NOT_PIXELS
 from minitrain.data.images.readers.pictures import is_picture
 from minitrain.data.images.readers.raw import Raw
 from minitrain.errors import UsageError
@@ -105,7 +105,7 @@ def _numbers(cells: list[str], columns: list[int], origin: str) -> NDArray[Any]:
 
 
 def read_label_column(path: Path) -> NDArray[Any]:
-    """A file of labels alone, one a line, perhaps under a header."""
+    """A file of labels alone, one per line, perhaps under a header."""
     rows = list(rows_in(path, _MIN_COLUMNS))
     if not rows or any(len(cells) != 1 for _, cells in rows):
         raise UsageError(f"{path}: a file of labels must have exactly one column")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from minitrain.data.images.readers.cells import number_in, rows_in
 from minitrain.data.images.readers.columns import LABEL_NAMES, ROW_NAMES, pattern_of
+from minitrain.data.images.readers.pixel_tables import labels_in
 from minitrain.data.images.readers.raw import ROLES, Raw
-from minitrain.data.images.readers.table import labels_in
 from minitrain.data.split_names import SPLITS, is_hidden, meaning, words
 from minitrain.errors import UsageError
 

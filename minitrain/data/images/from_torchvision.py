@@ -11,7 +11,7 @@ import numpy as np
 
 from minitrain.data.folders import cache_folder, data_folders
 from minitrain.data.images.discovery import Found
-from minitrain.data.images.readers.files import files_under
+from minitrain.data.images.readers.formats import files_under
 from minitrain.data.images.readers.pictures import Picture, gather, picture_pixels
 from minitrain.data.images.readers.raw import Raw
 from minitrain.errors import UsageError, import_extra

@@ -1,12 +1,18 @@
 """The data sets that have names: where they are looked for, and where they are downloaded from."""
 
+import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from minitrain.data.downloading import download, locked_folder, on_own_mirrors
 from minitrain.data.folders import data_folders
 from minitrain.data.images.discovery import Found, NothingFound, discover
 from minitrain.data.images.families import plain_words
+from minitrain.data.images.readers.formats import content_of
+from minitrain.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -84,13 +90,40 @@ def find(name: str) -> tuple[Path, Found] | None:
     """The set and its place, if it is on disk. An interrupted download does not count."""
     published = PUBLISHED[name]
     for home in data_folders():
-        download = home / published.folder
-        partial = 0 < len(missing_files(published, download)) < len(published.md5)
-        holders = (download, *download.parents)  # On a case-insensitive disk, mnist/ is one of them.
+        downloads = home / published.folder
+        unfinished = 0 < len(missing_files(published, downloads)) < len(published.md5)
+        holders = (downloads, *downloads.parents)  # On a case-insensitive disk, mnist/ is one of them.
         for place in (home / place for place in published.places):
-            if os.path.exists(place) and not (partial and any(map(place.samefile, holders))):
+            if os.path.exists(place) and not (unfinished and any(map(place.samefile, holders))):
                 try:
                     return place, discover(place)
                 except NothingFound:
                     continue
     return None
+
+
+def fetch(name: str) -> tuple[Path, Found]:
+    """Download the files that are missing. A file that is there is never replaced."""
+    published = PUBLISHED[name]
+    with locked_folder(name, published.folder) as folder:
+        if located := find(name):  # Another process fetched it while this one waited.
+            return located
+        for file in missing_files(published, folder):
+            download(
+                name, addresses(name, file), folder / file, partial(_is_right, name, file), "mnist-sample"
+            )
+        if located := find(name):
+            return located
+        raise UsageError(f"{folder}: {name} is incomplete; delete what is there of it and try again")
+
+
+def addresses(name: str, file: str) -> list[str]:
+    """MNIST and Fashion-MNIST need a subfolder to share a mirror."""
+    return on_own_mirrors(file, f"{name}/{file}") or [mirror + file for mirror in PUBLISHED[name].mirrors]
+
+
+def _is_right(name: str, file: str, path: Path) -> bool:
+    with suppress(UsageError):  # It cannot be unpacked.
+        content = path.read_bytes() if file.endswith(".tar.gz") else content_of(path)
+        return hashlib.md5(content, usedforsecurity=False).hexdigest() == PUBLISHED[name].md5[file]
+    return False

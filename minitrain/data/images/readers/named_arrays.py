@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.data.images.limits import require_memory
-from minitrain.data.images.readers.binary import read_npy
-from minitrain.data.images.readers.files import unpacked, zip_members
+from minitrain.data.images.readers.formats import unpacked, zip_members
 from minitrain.data.images.readers.raw import ROLES, Raw
+from minitrain.data.images.readers.single_arrays import read_npy
 from minitrain.data.split_names import SPLITS, meaning, words
 from minitrain.errors import UsageError
 
