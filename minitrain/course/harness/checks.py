@@ -12,6 +12,7 @@ from .manifest import SEED_VARIABLE, read_assignment
 
 Test = TypeVar("Test", bound=Callable[..., None])
 _LIKELY, _REMEMBER = "Likely mistake: ", "Remember: "
+POSTED: dict[str, dict[str, Any]] = {}
 
 
 def seed() -> int:
@@ -31,6 +32,11 @@ def on_ranks(*sizes: int, collectives: str = "ordered") -> Callable[[Test], Test
         return test
 
     return mark
+
+
+def post(name: str, value: float, *, lower_is_better: bool = False) -> None:
+    """Put a figure on Gradescope's leaderboard, whether or not the task goes on to pass. Not for `on_ranks` tests."""
+    POSTED[name] = {"name": name, "value": float(value), "order": "asc" if lower_is_better else "desc"}
 
 
 def remember(rule: str) -> str:

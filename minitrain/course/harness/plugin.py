@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from .checks import POSTED
 from .failures import NOT_WRITTEN, ROOT, UNWRITTEN, Wrong, explain, require_own_code
 from .hints import after_a_failure
 from .manifest import read_assignment
@@ -118,5 +119,5 @@ def pytest_exception_interact(call: pytest.CallInfo[Any], report: Any) -> None:
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     if report := os.environ.get(REPORT_VARIABLE):
-        summary = _summary | {"collected": session.testscollected}
+        summary = _summary | {"collected": session.testscollected, "posted": list(POSTED.values())}
         Path(report).write_text(json.dumps(summary), encoding="utf-8")

@@ -28,6 +28,7 @@ _MESSAGE_CHARACTERS = 4000
 class Outcome:
     task: Task
     failure: str  # Empty if every test passed.
+    posted: Sequence[dict[str, Any]] = ()  # Entries for the leaderboard.
 
     @property
     def score(self) -> int:
@@ -79,6 +80,8 @@ class Grade:
         ]
         whole = {"score": self.score, "execution_time": round(self.seconds), "output": self.note}
         whole |= {"extra_data": {"answers": self.answers_text}}
+        if posted := [entry for outcome in self.outcomes for entry in outcome.posted]:
+            whole |= {"leaderboard": posted}
         return whole | {"output_format": "text", "stdout_visibility": "hidden", "tests": tests}
 
     def write_results(self, path: Path) -> None:
@@ -148,17 +151,17 @@ def run_tasks(
 ) -> Iterator[Outcome]:
     failed: set[str] = set()
     for task in tasks:
-        failure = _run(task, root, assignment.seed if seed is None else seed, assignment.task_seconds)
+        failure, posted = _run(task, root, assignment.seed if seed is None else seed, assignment.task_seconds)
         if failure:
             failed.add(task.name)
             if (earlier := [name for name in task.needs if name in failed]) and NOT_WRITTEN not in failure:
                 symptom = failure.partition(HINT)[0]  # The hint would mislead.
                 failure = f"This task builds on task {earlier[0]}, which fails too: start there.\n{symptom}"
-        yield Outcome(task, failure)
+        yield Outcome(task, failure, posted)
 
 
-def _run(task: Task, root: Path, seed: int, seconds: float) -> str:
-    """Why the task fails, or nothing."""
+def _run(task: Task, root: Path, seed: int, seconds: float) -> tuple[str, list[dict[str, Any]]]:
+    """Why the task fails, or nothing; and what it posted."""
     with tempfile.TemporaryDirectory(prefix="minitrain-task-", ignore_cleanup_errors=True) as temporary:
         report = Path(temporary, "report.json")
         ignored = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONDONTWRITEBYTECODE")
@@ -175,14 +178,14 @@ def _run(task: Task, root: Path, seed: int, seconds: float) -> str:
         )
         status, errors = watch(process, seconds)
         if status is None:
-            return f"Stopped at the time limit of {seconds:g} s. Look for a loop that never ends."
+            return f"Stopped at the time limit of {seconds:g} s. Look for a loop that never ends.", []
         try:
             summary = json.loads(report.read_text(encoding="utf-8"))
             complete = status == 0 and 0 < summary["collected"] == summary["passed"]
-            failure = str(summary["failure"])
+            failure, posted = str(summary["failure"]), list(summary["posted"])
         except (OSError, ValueError, KeyError, TypeError):
-            complete, failure = False, ""
+            complete, failure, posted = False, "", []
     if not failure and not complete:
         failure = f"The tests did not run to their end: Python exited or crashed (status {status}).\n"
         failure += errors[:1500]
-    return printable(failure.strip())[:_MESSAGE_CHARACTERS]
+    return printable(failure.strip())[:_MESSAGE_CHARACTERS], posted
