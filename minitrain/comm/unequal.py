@@ -1,6 +1,7 @@
 """An all-to-all whose pieces differ in length, as when each token travels to the expert that it chose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,9 +18,8 @@ def all_to_all(link: Link, guard: "Guard", pieces: Sequence[Array]) -> list[Arra
     others, own = link.others(), pieces[link.rank]
     lengths = np.array([[len(piece)] for piece in pieces])
     expected = lengths.copy()
-    link.exchange([(lengths[rank], rank) for rank in others], [(expected[rank], rank) for rank in others])
-    link.bytes_sent -= lengths[others].nbytes  # They count as bookkeeping, and not as the model's traffic.
-    guard.bytes_sent += lengths[others].nbytes
+    with as_bookkeeping(link, guard):
+        link.exchange([(lengths[rank], rank) for rank in others], [(expected[rank], rank) for rank in others])
 
     received = [np.empty((length, *own.shape[1:]), own.dtype) for (length,) in expected]
     received[link.rank][...] = own
@@ -28,3 +28,12 @@ def all_to_all(link: Link, guard: "Guard", pieces: Sequence[Array]) -> list[Arra
         [(received[rank], rank) for rank in others if received[rank].size],
     )
     return received
+
+
+@contextmanager
+def as_bookkeeping(link: Link, guard: "Guard") -> Iterator[None]:
+    """What is sent inside does not count as the model's traffic."""
+    before = link.bytes_sent
+    yield
+    guard.bytes_sent += link.bytes_sent - before
+    link.bytes_sent = before

@@ -16,6 +16,39 @@ from minitrain.nn.layer import Context, Layer
 from minitrain.nn.linear import Linear
 
 
+def route(logits: Array, active: int) -> tuple[Array, Array]:
+    """p = softmax(logits), (…, E), and each token's k likeliest experts in ascending order, (…, k).
+
+    Of two experts with equal p, the one with the lower number wins.
+    """
+    p = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    p /= p.sum(axis=-1, keepdims=True)
+    return p, np.sort(np.argsort(-p, axis=-1, kind="stable")[..., :active], axis=-1)
+
+
+def dispatch(x: Array, chosen: Array, experts: int) -> tuple[Array, Array, Array]:
+    """One row of x for each of the T·k choices, sorted by expert and then by token, so an expert's lie together.
+
+    Returns the rows (T·k, C), the number for each expert (E,), and `order`: row i is for `chosen.flat[order[i]]`.
+    """
+    order = np.argsort(chosen, axis=None, kind="stable")
+    rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+    return rows, np.bincount(chosen.reshape(-1), minlength=experts), order
+
+
+def combine(results: Array, order: Array, p: Array, chosen: Array) -> tuple[Array, Array]:
+    """From the experts' results for those rows: y (…, C), and each token's k results before weighting, (…, k, C)."""
+    outputs = _unsorted(results, order).reshape(*chosen.shape, results.shape[-1])
+    return (np.take_along_axis(p, chosen, axis=-1)[..., None] * outputs).sum(axis=-2), outputs
+
+
+def balance_slope(load: Array, active: int, balance: float) -> Array:
+    """∂term/∂pₑ, (E,), which is the same for every token. Expert e was chosen `load[e]` times."""
+    choices = max(int(load.sum()), 1)
+    slope: Array = balance * len(load) * (load / choices) * active / choices
+    return slope
+
+
 class MixtureOfExperts(Layer):
     """(…, features) → (…, features). Each expert takes (tokens, features) to the same shape, a token at a time.
 
@@ -40,25 +73,17 @@ class MixtureOfExperts(Layer):
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """p = softmax(x W), and y = Σₑ pₑ · expertₑ(x) over the token's k likeliest experts, in ascending order."""
         logits, router_cache = self.router.forward(x, context)
-        p = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        p /= p.sum(axis=-1, keepdims=True)
-        chosen = np.sort(np.argsort(-p, axis=-1, kind="stable")[..., : self.active], axis=-1)  # (…, k)
+        p, chosen = route(logits, self.active)
 
-        # Each token has k rows. Sort them by expert, so that every expert gets its rows in one piece.
         ring = context.ring
         bins, bin_count = (chosen, self.count) if ring is None else ring.by_block(chosen, self.count)
-        order = np.argsort(bins, axis=None, kind="stable")
-        rows = x.reshape(-1, x.shape[-1])[order // self.active]
-        routed: Any = rows, np.bincount(bins.reshape(-1), minlength=bin_count)
+        rows, counts, order = dispatch(x, bins, bin_count)
+        routed: Any = rows, counts
         results, experts_cache = self.experts.forward(routed, context)
-        outputs = _unsorted(results, order).reshape(*chosen.shape, x.shape[-1])
-        y = (np.take_along_axis(p, chosen, axis=-1)[..., None] * outputs).sum(axis=-2)
+        y, outputs = combine(results, order, p, chosen)
 
         load = _sum_over_tokens((chosen[..., None] == np.arange(self.count)).sum(axis=-2), ring)
-        choices = max(int(load.sum()), 1)
-        slope = (
-            self.balance * self.count * (load / choices) * self.active / choices
-        )  # ∂term/∂pₑ of any token.
+        slope = balance_slope(load, self.active, self.balance)
         whole = context if ring is None else ring.whole_context(context)
         term = whole.add_loss("balance", (slope * _sum_over_tokens(p, ring)).sum())
         term.load = {self.name: load}

@@ -42,8 +42,8 @@ class Ring:
 
     def forward(self, q: Array, k: Array, v: Array, masks: Masks) -> tuple[Array, Array]:
         """At turn t, the queries of block b meet the keys and values of block b − t. Returns Y and log-sum-exp."""
-        softmaxes = [RunningSoftmax(block) for block in self._cut(q)]
-        visitors = self._cut(np.stack([k, v]))
+        softmaxes = [RunningSoftmax(block) for block in self.cut(q)]
+        visitors = self.cut(np.stack([k, v]))
         for turn in range(self.blocks):
             if turn:
                 visitors = self._pass_on(visitors)
@@ -56,9 +56,9 @@ class Ring:
         self, dy: Array, q: Array, k: Array, v: Array, y: Array, log_sum_exp: Array, masks: Masks
     ) -> tuple[Array, Array, Array]:
         """The same turns. dK and dV travel with their block and grow at each stop; after K hops they are home."""
-        by_block = zip(*map(self._cut, (dy, q, y, log_sum_exp)), strict=True)
+        by_block = zip(*map(self.cut, (dy, q, y, log_sum_exp)), strict=True)
         gradients = [RunningGradient(*arrays) for arrays in by_block]
-        visitors = self._cut(np.stack([k, v]))
+        visitors = self.cut(np.stack([k, v]))
         dkvs = [np.zeros_like(kv) for kv in visitors]
         for turn in range(self.blocks):
             if turn:
@@ -79,6 +79,6 @@ class Ring:
         for block in self.own:
             yield masks.tiles(self.places[block], self.places[(block - turn) % self.blocks])
 
-    def _cut(self, x: Array) -> list[Array]:
+    def cut(self, x: Array) -> list[Array]:
         """(…, L/C, D) into blocks that lie in memory alike, however many of them a rank has."""
         return [np.ascontiguousarray(block) for block in np.split(x, len(self.own), axis=-2)]

@@ -44,23 +44,26 @@ class ExpertParallel(Layer):
         arriving = self.group.all_to_all(counts)
         # Each source's rows are a micro-batch of their own, as they would be on one process: so the bits are too.
         ys, caches = [], []
-        for source_rows, source_counts in zip(self._dispatch(rows, counts), arriving, strict=True):
+        for source_rows, source_counts in zip(self.to_experts(_by_rank(rows, counts)), arriving, strict=True):
             routed: Any = source_rows, source_counts
             y, cache = self.own.forward(routed, context)
             ys.append(y)
             caches.append(cache)
-        return self._combine(ys), _Kept(counts, caches)
+        return self.to_sources(ys), _Kept(counts, caches)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         """The gradients take the same way there and back. The sources add to dW in ascending order."""
-        dys = self._dispatch(dy, cache.counts)
-        return self._combine([self.own.backward(*each) for each in zip(dys, cache.by_source, strict=True)])
+        dys = self.to_experts(_by_rank(dy, cache.counts))
+        return self.to_sources([self.own.backward(*each) for each in zip(dys, cache.by_source, strict=True)])
 
-    def _dispatch(self, rows: Array, counts: Array) -> list[Array]:
-        """Send every rank its rows, and return those that came from each."""
-        ends = np.cumsum(counts.sum(axis=1))
-        return self.group.all_to_all_unequal(np.split(narrow(rows, self.own.unit.dtype), ends[:-1]))
+    def to_experts(self, pieces: list[Array]) -> list[Array]:
+        """Send pieces[r] to rank r, at the run's precision, and return the rows that came from each rank."""
+        return self.group.all_to_all_unequal([narrow(piece, self.own.unit.dtype) for piece in pieces])
 
-    def _combine(self, results: list[Any]) -> Array:
+    def to_sources(self, results: list[Any]) -> Array:
         """Send every result back to its source, where they are in the order of the rows again."""
         return widen(np.concatenate(self.group.all_to_all_unequal(results)))
+
+
+def _by_rank(rows: Array, counts: Array) -> list[Array]:
+    return np.split(rows, np.cumsum(counts.sum(axis=1))[:-1])
