@@ -114,7 +114,10 @@ def test_skipped_steps_are_shown(capsys):
 def hand_on(run):
     """The warnings of `predict`, and of `export`."""
     said = []
-    for words in (["predict", run, "--data", "fake"], ["export", run, "--to", "weights.safetensors"]):
+    for words in (
+        ["predict", run, "--data", "fake"],
+        ["export", run, "--to", "w.safetensors", "--overwrite"],
+    ):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert command(words) == 0
