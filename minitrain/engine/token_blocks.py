@@ -17,9 +17,9 @@ from minitrain import nn
 from minitrain.engine.split_window import SplitWindow, has_tokens
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.containers import Wrapper
+from minitrain.nn.containers import Wrapper, map_layers
 from minitrain.nn.kernels.half import narrow, widen
-from minitrain.nn.layer import Context, held
+from minitrain.nn.layer import Context, members
 from minitrain.parallel.tree_sum import local_tree_sum
 
 
@@ -67,7 +67,7 @@ class BlockGradients(Wrapper):
         if not any(needs_whole_window(inner) or _declares(inner, "uses_ring") for inner in inside):
             return PerBlock(layer, self.of_block) if self.own_blocks > 1 else layer
         layer = copy.copy(layer)
-        vars(layer).update(_map_layers(vars(layer), self._adapted))
+        vars(layer).update(map_layers(vars(layer), self._adapted))
         return layer
 
 
@@ -146,7 +146,7 @@ def needs_whole_window(layer: nn.Layer) -> bool:
     if layer.named_buffers() or not (_declares(layer, "is_tokenwise") or _declares(layer, "is_elementwise")):
         return True
     # Around attention it cannot run per block, so weights of its own would have no gradient per block.
-    has_weights = any(isinstance(member, nn.Parameter) for _, member in held(vars(layer).items()))
+    has_weights = any(isinstance(member, nn.Parameter) for _, member in members(layer))
     inside = [inner for inner in layer.named_layers().values() if inner is not layer]
     return has_weights and any(needs_whole_window(inner) or _declares(inner, "uses_ring") for inner in inside)
 
@@ -156,7 +156,7 @@ def given_whole_window(layer: nn.Layer) -> Iterator[str]:
     if needs_whole_window(layer):
         yield _label(layer)
     else:
-        for inner in dict.fromkeys(member for _, member in held(vars(layer).items())):
+        for inner in dict.fromkeys(member for _, member in members(layer)):
             yield from given_whole_window(inner) if isinstance(inner, nn.Layer) else ()
 
 
@@ -168,10 +168,10 @@ def _label(layer: nn.Layer) -> str:
 
 def _declares(layer: nn.Layer, flag: str) -> bool:
     """A user's subclass with a `forward` of its own does not inherit what its parent promised."""
-    for members in map(vars, (layer, *type(layer).__mro__)):
-        if flag in members:
-            return bool(members[flag])
-        if "forward" in members and not _is_ours(members["forward"]):
+    for attributes in map(vars, (layer, *type(layer).__mro__)):
+        if flag in attributes:
+            return bool(attributes[flag])
+        if "forward" in attributes and not _is_ours(attributes["forward"]):
             break
     return False
 
@@ -182,11 +182,3 @@ def _is_ours(function: object) -> bool:
 
 def _trained(layer: nn.Layer) -> list[nn.Parameter]:
     return [parameter for parameter in layer.named_parameters().values() if not parameter.frozen]
-
-
-def _map_layers(value: Any, change: Callable[[nn.Layer], nn.Layer]) -> Any:
-    if type(value) is dict:
-        return {key: _map_layers(item, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_layers(item, change) for item in value)
-    return change(value) if isinstance(value, nn.Layer) else value

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, Layer, is_plain
+from minitrain.nn.layer import Context, Layer, held, is_plain, members
 
 T = TypeVar("T")
 
@@ -68,6 +68,23 @@ class Sequential(Layer):
         return is_built and is_plain(self, Sequential) and layer not in self.named_layers().values()
 
 
+class Chain(Layer):
+    """Subclass this for a model whose inner layers run one after another, so that it can be cut into units.
+
+    Keep the layers in attributes, lists or dicts, and write no passes. They run in the order in which they
+    were assigned, unless `links` gives another.
+    """
+
+    def links(self) -> list[Layer]:
+        return [member for _, member in members(self) if isinstance(member, Layer)]
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        return Sequential(*self.links()).forward(x, context)
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        return Sequential(*self.links()).backward(dy, cache)
+
+
 class Wrapper(Layer):
     """A layer that changes how another one runs, and never a name."""
 
@@ -117,6 +134,20 @@ def rebuilt(container: Layer, change: Callable[[Layer, bool], Layer]) -> Layer:
         inner = enumerate(container.layers.items())
         container.layers = {name: change(layer, place == 0) for place, (name, layer) in inner}
     return container
+
+
+def map_layers(value: Any, change: Callable[[Layer], Layer]) -> Any:
+    """`value` with `change(layer)` for each layer, also in lists, tuples and dicts, which are copied."""
+    if isinstance(value, Layer):
+        return change(value)
+    if not any(isinstance(member, Layer) for _, member in held([("", value)])):
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map_layers(item, change) for item in value)
+    value = copy.copy(value)
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        value[key] = map_layers(value[key], change)
+    return value
 
 
 def recomputed_runs(layers: Sequence[T]) -> list[Sequence[T]]:

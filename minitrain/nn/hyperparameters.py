@@ -31,6 +31,6 @@ def _is_setting(value: object) -> bool:
     return all(map(_is_setting, value)) if type(value) is tuple else isinstance(value, Scalar)
 
 
-def call(name: str, arguments: Mapping[str, str]) -> str:
+def as_call(name: str, arguments: Mapping[str, str]) -> str:
     """As in `SGD(momentum=0.9, nesterov=False)`."""
     return f"{name}({', '.join(f'{key}={text}' for key, text in arguments.items())})"

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.checks.unnamed_parameters import refuse_hidden_parameters
-from minitrain.nn.hyperparameters import call, public_settings
+from minitrain.nn.checks.unnamed_parameters import refuse_unnamed_parameters
+from minitrain.nn.hyperparameters import as_call, public_settings
 from minitrain.nn.kv_cache import KVCache
 from minitrain.nn.parameter import Parameter, RunningAverage
 
@@ -25,9 +25,8 @@ class LossTerm:
     value: float
     gradient: float = 1.0
     share: float = 1.0  # Of the window, if the value is a mean over only some of its tokens.
-    load: dict[str, Array] | None = (
-        None  # For the logs: by a mixture's name, the tokens that each expert got.
-    )
+    # For the logs: by a mixture's name, the tokens that each expert got.
+    load: dict[str, Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ class Layer:
 
     def prepare(self, dtype: DTypeLike) -> None:
         """Name everything, since names key the randomness, and give the buffers their starting values."""
-        refuse_hidden_parameters(self, self.named_parameters().values())
+        refuse_unnamed_parameters(self, self.named_parameters().values())
         for name, layer in self.named_layers().items():
             layer.name = name
         for name, parameter in self.named_parameters().items():
@@ -256,7 +255,7 @@ def _outline(layer: Layer, path: str, seen: dict[int, str]) -> list[str]:
             settings[key] = first_name or f"{member.shape}{' frozen' * member.frozen}"
         else:
             settings |= {"momentum": repr(member.momentum), "debias": repr(member.debias)}
-    return [call(type(layer).__name__, settings), *(f"  {line}" for line in lines)]
+    return [as_call(type(layer).__name__, settings), *(f"  {line}" for line in lines)]
 
 
 def is_under(name: str, part: str) -> bool:
@@ -266,10 +265,8 @@ def is_under(name: str, part: str) -> bool:
 
 def is_plain(layer: Layer, kind: type[Layer]) -> bool:
     """Whether it is that container, or a subclass with no passes of its own, which would have to be run."""
-    return isinstance(layer, kind) and (type(layer).forward, type(layer).backward) == (
-        kind.forward,
-        kind.backward,
-    )
+    own = type(layer)
+    return isinstance(layer, kind) and (own.forward, own.backward) == (kind.forward, kind.backward)
 
 
 def unused_gradient(x: Array) -> Array:

@@ -5,14 +5,14 @@ communication. Afterwards the correction is added to the matrix, so the tuned mo
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from minitrain import validation
 from minitrain.errors import UsageError
 from minitrain.nn import init
-from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.arrays import Array, Cache, LazyWeights
+from minitrain.nn.containers import map_layers
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.layer import Context, Layer, held, is_plain
+from minitrain.nn.layer import Context, Layer, is_plain, members
 from minitrain.nn.linear import Linear
 from minitrain.nn.parameter import Parameter
 
@@ -72,7 +72,7 @@ def add_lora(model: Layer, rank: int, alpha: float | None = None) -> Layer:
                 f"the model already has LoRA, with (rank, alpha) = {min(present - {(rank, alpha)})}"
             )
         return model
-    uses = [member for layer in layers for _, member in held(vars(layer).items())]
+    uses = [member for layer in layers for _, member in members(layer)]
     adapted = {
         id(layer): LoRA(layer, rank, alpha)
         for layer in layers
@@ -83,18 +83,8 @@ def add_lora(model: Layer, rank: int, alpha: float | None = None) -> Layer:
         raise UsageError("LoRA adapts nn.Linear layers, and the model has none with a weight of its own")
     model.freeze()
     for layer in layers:
-        _replaced(vars(layer), adapted)
+        vars(layer).update(map_layers(vars(layer), lambda inner: adapted.get(id(inner), inner)))
     return adapted.get(id(model), model)
-
-
-def _replaced(value: Any, adapted: dict[int, LoRA]) -> Any:
-    """`value` with the adapters in place of their layers, also inside dicts, lists and tuples."""
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _replaced(value[key], adapted)
-    elif isinstance(value, tuple) and any(held(enumerate(value))):
-        return getattr(value, "_make", tuple)(_replaced(item, adapted) for item in value)
-    return adapted.get(id(value), value)
 
 
 def is_adapter(name: str) -> bool:
@@ -105,34 +95,18 @@ def is_adapter(name: str) -> bool:
 def merge_lora(model: Layer, weights: Mapping[str, Array]) -> Mapping[str, Array]:
     """From the `weights` of a model with LoRA, those with which the plain model computes the same."""
     layers = model.named_layers().items()
-    return MergedWeights(
-        weights, {n: layer.alpha / layer.rank for n, layer in layers if isinstance(layer, LoRA)}
-    )
+    return merged(weights, {n: layer.alpha / layer.rank for n, layer in layers if isinstance(layer, LoRA)})
 
 
-class MergedWeights(Mapping[str, Array]):
+def merged(weights: Mapping[str, Array], scales: Mapping[str, float]) -> LazyWeights:
     """W + (α/r)·A B in place of each W, computed when it is read. `scales` has α/r by the layer's name."""
 
-    def __init__(self, weights: Mapping[str, Array], scales: Mapping[str, float]) -> None:
-        self._weights = weights
-        self._scales = scales
-        self._names = dict.fromkeys(name for name in weights if not (scales and is_adapter(name)))
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
+    def read(name: str) -> Array:
         layer, _, tensor = name.rpartition(".")
-        if tensor != "weight" or layer not in self._scales:
-            return self._weights[name]
-        a, b = (self._weights[f"{layer}.lora_{half}.weight".lstrip(".")] for half in "ab")
-        merged: Array = self._weights[name] + self._scales[layer] * (a @ b)
-        return merged
+        if tensor != "weight" or layer not in scales:
+            return weights[name]
+        a, b = (weights[f"{layer}.lora_{half}.weight".lstrip(".")] for half in "ab")
+        total: Array = weights[name] + scales[layer] * (a @ b)
+        return total
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    return LazyWeights(dict.fromkeys(name for name in weights if not (scales and is_adapter(name))), read)

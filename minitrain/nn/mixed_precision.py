@@ -12,9 +12,8 @@ import numpy as np
 
 from minitrain.nn.activations import GELU
 from minitrain.nn.arrays import Array, Cache, DType
-from minitrain.nn.chain import Chain
 from minitrain.nn.checks.tokens import require_unrounded
-from minitrain.nn.containers import Recompute, Sequential, Wrapper, rebuilt
+from minitrain.nn.containers import Chain, Recompute, Sequential, Wrapper, rebuilt
 from minitrain.nn.embedding import Embedding
 from minitrain.nn.hyperparameters import is_built_in
 from minitrain.nn.kernels.half import is_half, narrow, rounded, widen

@@ -25,9 +25,8 @@ class Residual(Layer):
         """A sum hands dy to both paths, and x, being used twice, gets the sum of what comes back."""
         branch_cache, shortcut_cache = cache
         through, around = self.branch.backward(dy, branch_cache), self.shortcut.backward(dy, shortcut_cache)
-        dx: Array = (
-            None if through is None or around is None else self.add(through, around)
-        )  # Tokens have no dx.
+        # Tokens have no dx.
+        dx: Array = None if through is None or around is None else self.add(through, around)
         return dx
 
     def add(self, a: Array, b: Array) -> Array:

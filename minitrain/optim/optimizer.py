@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from minitrain.nn.arrays import Array
-from minitrain.nn.hyperparameters import Scalar, call, plain, public_settings
+from minitrain.nn.hyperparameters import Scalar, as_call, plain, public_settings
 from minitrain.nn.layer import Layer
 
 
@@ -46,7 +46,7 @@ class Optimizer:
         settings = {
             name: repr(value) for name, value in public_settings(self).items() if name not in vars(Optimizer)
         }
-        return call(type(self).__name__, settings)
+        return as_call(type(self).__name__, settings)
 
     def __init_subclass__(cls) -> None:
         """What held for a parent's `update` says nothing about a new one."""

@@ -1,38 +1,17 @@
-"""Weights on disk as a mapping that reads one tensor at a time, so that nobody holds a whole model."""
+"""A checkpoint's weights, read one tensor at a time."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from minitrain import nn
 from minitrain.errors import UsageError
-from minitrain.nn.arrays import Array
-from minitrain.nn.lora import MergedWeights
+from minitrain.nn.arrays import LazyWeights
+from minitrain.nn.lora import merged
 from minitrain.runs.checkpoint_file import CheckpointReader
 from minitrain.runs.layer_settings import require_same_layers, saved_layer_settings
 
 
-class StoredWeights(Mapping[str, Array]):
-    def __init__(self, names: Collection[str], read: Callable[[str], Array]) -> None:
-        self._names = names
-        self._read = read
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-class CheckpointWeights(MergedWeights):
+class CheckpointWeights(LazyWeights):
     """The master weights, or their average, and the buffers, with any LoRA merged and no optimiser state.
 
     The file stays open, so all are of one `step` even if a run that is still training replaces it. A `model` is
@@ -53,7 +32,8 @@ class CheckpointWeights(MergedWeights):
         layers = reader.state.get("layer_settings", {})
         adapted = {n: own for n, own in layers.items() if f"{n}.lora_a.weight".lstrip(".") in keys}
         scales = {name: own["alpha"] / own["rank"] for name, own in adapted.items()}
-        super().__init__(StoredWeights(keys, lambda name: reader.read(keys[name])), scales)
+        weights = merged(LazyWeights(keys, lambda name: reader.read(keys[name])), scales)
+        super().__init__(weights, weights.__getitem__)
         self.step = int(reader.state["position"]["step"])
         self.layer_settings = {name: own for name, own in layers.items() if name not in adapted}
         if model is not None:

@@ -16,9 +16,9 @@ from minitrain.huggingface import load_tokenizer
 from minitrain.interop.huggingface.reading import FORMATS, read_published
 from minitrain.interop.safetensors_file import read_tensor, shapes_in
 from minitrain.models.generation import with_weights
+from minitrain.nn.arrays import LazyWeights
 from minitrain.nn.checks.relative_error import relative_error
 from minitrain.recipes.blueprint import Blueprint
-from minitrain.runs.stored_weights import StoredWeights
 from minitrain.train.init_from import open_weights
 from tests.huggingface import tiny
 from tests.ranks import on_ranks
@@ -66,7 +66,7 @@ def differences(comm, *cases):
         engine.load_weights(published.weights())
         logits, cache = engine.forward(x)
         engine.backward(nn.token_cross_entropy(logits, targets)[1], cache, mean_over=len(x))
-        stored = StoredWeights(shapes_in(path), lambda name, path=path: read_tensor(path, name))
+        stored = LazyWeights(shapes_in(path), lambda name, path=path: read_tensor(path, name))
         theirs, ours = FORMATS[published.architecture].to_ours(stored, published.shape), engine.gradients()
         assert ours.keys() == theirs.keys()
         held = engine.placement["stages"][0]["parameters"]  # With a second copy of a tied weight.

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.chain import Chain
 from minitrain.nn.checks.layer_rules import OVERWRITTEN, BrokenRule, Rules, title
-from minitrain.nn.containers import Sequential, Wrapper, rebuilt
+from minitrain.nn.containers import Chain, Sequential, Wrapper, rebuilt
 from minitrain.nn.hyperparameters import is_built_in
 from minitrain.nn.layer import Context, Layer, is_plain
 from minitrain.nn.mixed_precision import Widened

@@ -5,8 +5,7 @@ from typing import Any
 
 from minitrain import models, nn
 from minitrain.interop.huggingface.config import Config
-from minitrain.nn.arrays import Array
-from minitrain.runs.stored_weights import StoredWeights
+from minitrain.nn.arrays import Array, LazyWeights
 
 BODY, EMBEDDING = "transformer.", "transformer.wte.weight"
 NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias")  # The causal mask, which older files hold.
@@ -74,10 +73,10 @@ def their_names(shape: Mapping[str, Any]) -> list[str]:
     return list(_names(shape).values())
 
 
-def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> StoredWeights:
+def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> LazyWeights:
     """A shape with a shorter context than the file's takes the first positions."""
     names, rows = _names(shape), {"positions.weight": shape["context"]}
-    return StoredWeights(names, lambda name: tensors[names[name]][: rows.get(name)])
+    return LazyWeights(names, lambda name: tensors[names[name]][: rows.get(name)])
 
 
 def to_theirs(weights: Mapping[str, Array], shape: Mapping[str, Any]) -> dict[str, Array]:

@@ -11,9 +11,8 @@ import numpy as np
 from minitrain import models, nn
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.config import Config
-from minitrain.nn.arrays import Array
+from minitrain.nn.arrays import Array, LazyWeights
 from minitrain.nn.rotary import Scaling
-from minitrain.runs.stored_weights import StoredWeights
 
 BODY, EMBEDDING = "model.", "model.embed_tokens.weight"
 NOT_WEIGHTS = (".rotary_emb.inv_freq",)  # The rotary frequencies, which older files hold.
@@ -125,7 +124,7 @@ def their_names(shape: Mapping[str, Any]) -> list[str]:
     return [name for parts in _parts(shape).values() for name in parts]
 
 
-def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> StoredWeights:
+def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> LazyWeights:
     parts = _parts(shape)
 
     def part(name: str, rows: int | None) -> Array:
@@ -141,7 +140,7 @@ def to_ours(tensors: Mapping[str, Array], shape: Mapping[str, Any]) -> StoredWei
             tensor = np.concatenate(by_group, axis=1).reshape(-1, shape["width"])
         return tensor.T if name.startswith("block") else tensor
 
-    return StoredWeights(parts, read)
+    return LazyWeights(parts, read)
 
 
 def to_theirs(weights: Mapping[str, Array], shape: Mapping[str, Any]) -> dict[str, Array]:

@@ -13,8 +13,8 @@ from minitrain.interop.huggingface import gpt2, llama
 from minitrain.interop.huggingface.config import Config
 from minitrain.interop.huggingface.hub import HUB, WEIGHTS, WEIGHTS_INDEX, local_folder, weights_file
 from minitrain.interop.safetensors_file import read_tensor, shapes_in
+from minitrain.nn.arrays import LazyWeights
 from minitrain.runs.folder import CHECKPOINT, CONFIG, read_json
-from minitrain.runs.stored_weights import StoredWeights
 
 # For each function of `minitrain.models`, the module that translates its shape and its tensors.
 FORMATS = {"gpt": gpt2, "llama": llama}
@@ -34,11 +34,11 @@ class Published:
         model: nn.Sequential = FORMATS[self.architecture].model_for(self.shape, dropout)
         return model
 
-    def weights(self) -> StoredWeights:
+    def weights(self) -> LazyWeights:
         """By our names and in our layouts. Each is read when it is asked for."""
         layout = FORMATS[self.architecture]
         places, wanted = self._places(), layout.their_names(self.shape)
-        tensors = StoredWeights(places, lambda name: read_tensor(*places[name]))
+        tensors = LazyWeights(places, lambda name: read_tensor(*places[name]))
         if (
             _HEAD in places and _HEAD not in wanted
         ):  # A tied weight is saved under either name, or under both.
@@ -55,7 +55,7 @@ class Published:
             name for name in places.keys() - wanted if not name.endswith(layout.NOT_WEIGHTS)
         ):
             raise UsageError(f"{self.source} has {unknown[0]}, which is no part of the model in its {CONFIG}")
-        weights: StoredWeights = layout.to_ours(tensors, self.shape)
+        weights: LazyWeights = layout.to_ours(tensors, self.shape)
         return weights
 
     def _places(self) -> dict[str, tuple[Path, str]]:
@@ -96,7 +96,7 @@ def load_model(source: str | Path, dropout: float = 0.0) -> nn.Sequential:
     return read_published(source).model(dropout)
 
 
-def load_weights(source: str | Path) -> StoredWeights:
+def load_weights(source: str | Path) -> LazyWeights:
     return read_published(source).weights()
 
 

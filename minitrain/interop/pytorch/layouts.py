@@ -12,14 +12,13 @@ import numpy as np
 
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
-from minitrain.nn.chain import Chain
-from minitrain.nn.containers import Sequential
-from minitrain.nn.convolution import Conv2d
+from minitrain.nn.containers import Chain, Sequential
+from minitrain.nn.images.convolution import Conv2d
+from minitrain.nn.images.pooling import GlobalAvgPool
 from minitrain.nn.layer import Layer, members, walk
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.normalization import BatchNorm, LayerNorm
 from minitrain.nn.parameter import Parameter, RunningAverage
-from minitrain.nn.pooling import GlobalAvgPool
 from minitrain.nn.residual import Residual, Shortcut
 
 

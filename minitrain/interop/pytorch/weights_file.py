@@ -9,8 +9,7 @@ import numpy as np
 from minitrain.errors import UsageError
 from minitrain.interop.pytorch.layouts import Layout, Layouts
 from minitrain.interop.safetensors_file import metadata_of, read_tensor, shapes_in, write_tensors
-from minitrain.nn.arrays import Array
-from minitrain.runs.stored_weights import StoredWeights
+from minitrain.nn.arrays import Array, LazyWeights
 
 
 def write_export(
@@ -35,7 +34,7 @@ def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
     return Layouts({name: Layout(axes.get(ranks[name], ())) for name in weights}, [note])
 
 
-def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> StoredWeights:
+def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> LazyWeights:
     """An export of any version, or a state dict that PyTorch saved, back in minitrain's layouts."""
     metadata, shapes = metadata_of(path), shapes_in(path)
     if "layouts" in metadata:
@@ -47,10 +46,10 @@ def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> StoredWeigh
         layouts = layouts_by_name({key: len(shape) for key, shape in shapes.items()})
     else:
         layouts = of_model()
-    return in_our_layouts(StoredWeights(shapes, lambda key: read_tensor(path, key)), layouts)
+    return in_our_layouts(LazyWeights(shapes, lambda key: read_tensor(path, key)), layouts)
 
 
-def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredWeights:
+def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> LazyWeights:
     """Each tensor is converted as it is read. A tied one may be there under any of its names."""
     first_names = layouts.first_names()
     keys: dict[str, list[str]] = {}
@@ -70,4 +69,4 @@ def in_our_layouts(state_dict: Mapping[str, Array], layouts: Layouts) -> StoredW
         except ValueError:
             raise UsageError(f"the weights are from another model: their {first} is {tensor.shape}") from None
 
-    return StoredWeights(keys, read)
+    return LazyWeights(keys, read)

@@ -8,7 +8,7 @@ from minitrain.errors import UsageError, warn
 from minitrain.nn.parameter import Parameter
 
 
-def refuse_hidden_parameters(model: object, named: Iterable[Parameter]) -> None:
+def refuse_unnamed_parameters(model: object, named: Iterable[Parameter]) -> None:
     """One that has values already may be meant to keep them, as in a teacher model: that is only a warning."""
     seen = {id(parameter) for parameter in named}
     waiting = deque([(type(model).__name__, model)])

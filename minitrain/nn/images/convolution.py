@@ -102,9 +102,8 @@ class Conv2d(Layer):
         padding = self.padding_for(x)
         if not self.weight.frozen:
             for images, patches in patch_blocks(x, size, self.stride, padding):
-                self.weight.grad += (patches.T @ dy[images].reshape(-1, out_channels)).reshape(
-                    self.weight.shape
-                )
+                dweights = patches.T @ dy[images].reshape(-1, out_channels)
+                self.weight.grad += dweights.reshape(self.weight.shape)
         if not self.needs_input_gradient:
             return unused_gradient(x)
 

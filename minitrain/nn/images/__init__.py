@@ -1,0 +1,1 @@
+"""The layers that take images, as (N, H, W, C)."""
