@@ -25,6 +25,7 @@ from minitrain.cli import main as command_line
 from minitrain.cli import train
 from minitrain.comm.supervision.mpi_library import start_mpi
 from minitrain.comm.supervision.spawn import run_ranks
+from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
 from minitrain.runs.folder import SUMMARY, read_json
@@ -35,11 +36,12 @@ Errors = dict[tuple[str, str], dict[str, float]]
 STAGES = CHOICES["stage"]
 TOLERANCES = {"state": 0.02, "traffic": 0.02, "peak": 0.02, "activations": 0.1}
 MESH_TOLERANCES = dict.fromkeys(TOLERANCES, 0.05)
+_GROUPS = ("data", "pipeline", "tensor", "context", "experts", "expert_replicas")
 _FIGURES = {
     "state": [("model_state_bytes", "")],
     "traffic": [
         ("bytes_sent_per_step", ""),
-        *(("bytes_sent_by_group", g) for g in ("data", "pipeline", "tensor")),
+        *(("bytes_sent_by_group", g) for g in _GROUPS),
     ],
     "peak": [("memory_bytes", "peak")],
     "activations": [("memory_bytes", "activations")],
@@ -48,15 +50,21 @@ TIME_TOLERANCE = 0.25
 EVERY_RECIPE = [f"--recipe {name} --batch-size 8" for name in RECIPES]
 RECOMPUTING = [f"{case} --recompute --dropout 0.1" for case in EVERY_RECIPE]
 _GPT = "--recipe gpt --width 64 --context 16"
+_LLAMA = "--recipe llama --width 64 --context 16 --kv-heads 2"
 MESHES = {
     2: [
         f"{_GPT} --tp-size 2",
-        *(f"{_GPT} --pp-size 2 --pipeline {schedule}" for schedule in CHOICES["pipeline"]),
+        *(f"{_GPT} --pp-size 2 --pipeline {schedule}" for schedule in SCHEDULES),
         f"{_GPT} --tp-size 2 --recompute --dropout 0.1 --precision bf16",
+        f"{_GPT} --cp-size 2 --context-blocks 4 --recompute",
+        f"{_GPT} --pp-size 2 --lora-rank 5 --precision bf16",
+        f"{_LLAMA} --tp-size 2 --optimizer muon",
+        f"{_LLAMA} --tp-size 2 --layers 2 --experts 4",
+        f"{_LLAMA} --cp-size 2",
         "--recipe mlp --hidden 64,64,33,64 --tp-size 2",
         "--recipe mlx-resnet --batch-size 8 --pp-size 2",
     ],
-    3: [f"{_GPT} --pp-size 3 --pipeline {schedule}" for schedule in CHOICES["pipeline"]],
+    3: [f"{_GPT} --pp-size 3 --pipeline {schedule}" for schedule in SCHEDULES],
     4: [f"{_GPT} --tp-size 4", "--recipe mlp --hidden 64,64,64 --tp-size 2 --pp-size 2 --bucket-size 0"],
     8: [
         f"{_GPT} --tp-size 2 --pp-size 2",
@@ -81,7 +89,7 @@ def plan(flags: str) -> dict[str, dict[str, Any]]:
 def byte_errors(cases: Sequence[str], ranks: int, stages: Sequence[str] = STAGES) -> Errors:
     """By case and stage, the relative error of each planned figure, in the pipeline stage where it is largest."""
     errors = {}
-    cases = [case if "gpt" in case else f"{case} --data fake" for case in cases]
+    cases = [case if "gpt" in case or "llama" in case else f"{case} --data fake" for case in cases]
     with tempfile.TemporaryDirectory() as folder:
         job = [*_WORKER, "train", folder, json.dumps(cases), *stages]
         _checked(run_ranks(ranks, job, timeout=900, env=_FIND_ME))
@@ -101,8 +109,8 @@ def _errors(row: dict[str, Any], summary: dict[str, Any]) -> dict[str, float]:
         for name, paths in _FIGURES.items():
             for key, inner in paths:
                 found = summary[key][number * each : (number + 1) * each]
-                planned = part[key][inner] if inner else part[key]
-                measured = max(rank[inner] if inner else rank for rank in found)
+                planned = part[key].get(inner, 0) if inner else part[key]
+                measured = max(rank.get(inner, 0) if inner else rank for rank in found)
                 errors[name] = max(errors[name], abs(planned - measured) / max(measured, 1))
     return errors
 

@@ -69,6 +69,7 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
     trainer = trained_model(args.run, config, comm)
     on_first_rank(comm, lambda: warn_if_unsound(args.run))
     outputs = trainer.predict(inputs.images)
+    on_first_rank(comm, lambda: _require_finite(outputs, args.run))
 
     def write() -> None:
         print(
@@ -85,6 +86,15 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
 
     on_first_rank(comm, write)
     return 0
+
+
+def _require_finite(outputs: Array, run: Path) -> None:
+    """The largest of several NaNs would come out as the first class."""
+    if len(failed := np.flatnonzero(~np.isfinite(outputs).all(axis=1))):
+        raise UsageError(
+            f"the model of {run} gives outputs that are not finite for {len(failed):,} of {len(outputs):,} examples, "
+            f"first at index {failed[0]}. Its training diverged, or those pixels are far out of range"
+        )
 
 
 def _table(outputs: Array, inputs: data.Inputs, class_names: list[str]) -> str:

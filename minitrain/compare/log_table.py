@@ -108,7 +108,7 @@ def batches_of(records: Iterable[Record]) -> Iterator[Batch]:
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """{"train": {"loss": 2}} has the column train/loss. JSON has no NaN, and writes null."""
-    flat = {}
+    flat: dict[str, str] = {}
     for name, value in values.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{name}/")

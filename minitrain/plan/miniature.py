@@ -15,16 +15,19 @@ class Miniature:
 
     def __init__(self, slices: int, tp_size: int) -> None:
         self.slices, self._tp_size = slices, tp_size
-        # Those below 5 are left to the layers' own factors, as in 3C and 4C.
-        self._primes = (
-            n for n in count(5) if tp_size % n and all(n % d for d in range(2, math.isqrt(n) + 1))
-        )
-        self._by_length: dict[int, int] = {}
+        self._taken = 2 * 3 * tp_size  # The layers have factors of their own, as in 3C and 4C.
+        self._by_length: dict[tuple[int, int], int] = {}
 
-    def length(self, true: int) -> int:
-        if true not in self._by_length:
-            self._by_length[true] = next(self._primes)
-        return self._by_length[true]
+    def keep(self, *factors: int) -> None:
+        """These stay as they are in the miniature. Say so before asking for any length."""
+        self._taken *= math.prod(filter(None, factors))
+
+    def length(self, true: int, above: int = 0) -> int:
+        if (true, above) not in self._by_length:
+            primes = (n for n in count(max(above + 1, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+            self._by_length[true, above] = next(prime for prime in primes if self._taken % prime)
+            self._taken *= self._by_length[true, above]
+        return self._by_length[true, above]
 
     def divisible_length(self, true: int) -> int:
         """One that tensor parallelism can split just if it can split the true one."""
@@ -34,7 +37,7 @@ class Miniature:
 
     def true_size(self, array: Array) -> float:
         rest, size = array.size, 1
-        for true, prime in self._by_length.items():
+        for (true, _), prime in self._by_length.items():
             while rest % prime == 0:
                 rest, size = rest // prime, size * true
         return rest * size

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minitrain import data, nn
-from minitrain.data.text.loading import load_text
 from minitrain.nn.arrays import Array
+from minitrain.nn.tiled_attention import LONGEST_PLAIN
 from minitrain.parallel.layout import padded_size
 from minitrain.plan.miniature import Miniature
+from minitrain.plan.shape import ModelShape
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.images import IMAGE_RECIPES
 from minitrain.train.settings import Settings
@@ -28,17 +29,16 @@ class Outline:
     model: nn.Layer
     runnable: Callable[[Miniature], tuple[nn.Layer, Array]]  # A model like it that can be run, and one input.
     image: Array | None = None  # An input, if there are convolutions, whose work depends on its size.
-    tokens: int = 1  # In an example.
-    short: nn.Layer | None = (
-        None  # If the blocks are all alike, the model with only the first, as `runnable` is.
-    )
+    shape: ModelShape | None = None  # Of a language model.
+    short: nn.Layer | None = None  # A language model with only its first block, as `runnable` is.
+
+    @property
+    def tokens(self) -> int:
+        """In an example."""
+        return self.shape.context if self.shape else 1
 
 
-def outline_of(settings: Settings, vocabulary: int | None = None) -> Outline:
-    return _of_gpt(settings, vocabulary) if settings.recipe == "gpt" else _of_image_recipe(settings)
-
-
-def _of_image_recipe(settings: Settings) -> Outline:
+def image_outline(settings: Settings) -> Outline:
     shape: tuple[int, ...]
     if (source := settings.data or "mnist") in _NAMED_DATA:
         shape, classes = _NAMED_DATA[source]
@@ -47,7 +47,11 @@ def _of_image_recipe(settings: Settings) -> Outline:
     else:
         loaded = data.load(source, image_size=settings.image_size)
         shape, classes = loaded.train.images.shape[1:], len(loaded.class_names)
-    build, dtype = IMAGE_RECIPES[settings.recipe or "mlp"].model, settings.storage_dtype
+    dtype = settings.storage_dtype
+
+    def build(shape: tuple[int, ...], classes: int, settings: Settings) -> nn.Layer:
+        return _adapted(IMAGE_RECIPES[settings.recipe or "mlp"].model(shape, classes, settings), settings)
+
     if (hidden := settings.hidden) is None:  # A convolutional recipe has one size, and that is small.
         image = np.zeros((1, *shape), dtype)
         return Outline(
@@ -55,6 +59,7 @@ def _of_image_recipe(settings: Settings) -> Outline:
         )
 
     def runnable(small: Miniature) -> tuple[nn.Layer, Array]:
+        small.keep(settings.lora_rank or 1)
         pixels, widths = small.length(math.prod(shape)), tuple(map(small.divisible_length, hidden))
         model = build((pixels,), small.length(classes), replace(settings, hidden=widths))
         return model, np.zeros((1, pixels), dtype)
@@ -62,21 +67,49 @@ def _of_image_recipe(settings: Settings) -> Outline:
     return Outline(build(shape, classes, settings), runnable)
 
 
-def _of_gpt(settings: Settings, vocabulary: int | None) -> Outline:
-    assert settings.layers and settings.heads and settings.width and settings.context
-    context = settings.context
-    source = settings.data or "opticks"
-    vocabulary = vocabulary or load_text(source, None, context, token_type=settings.token_type).vocabulary
-    true = Blueprint(vocabulary, 1, settings.heads, settings.width, context, context, None)
-
+def text_outline(shape: ModelShape, settings: Settings) -> Outline:
     def runnable(small: Miniature) -> tuple[nn.Layer, Array]:
-        heads, length = small.divisible_length(true.heads), small.length(context)
-        rows = small.divisible_length(padded_size(true.vocabulary, small.slices))
-        width = heads * small.length(true.width // true.heads)
-        model = replace(true, vocabulary=rows, heads=heads, width=width, positions=length).model(
-            settings.dropout
+        # The queries, keys and values of one key-value head lie side by side, and a sum has no prime of its own.
+        queries = shape.heads // shape.kv_heads
+        small.keep(queries, queries + 2, shape.experts, shape.active_experts, settings.lora_rank or 1)
+        is_tiled = shape.context > LONGEST_PLAIN or (settings.context_blocks or settings.cp_size) > 1
+        length = small.length(shape.context, above=LONGEST_PLAIN * is_tiled)
+        kv_heads = small.divisible_length(shape.kv_heads)
+        head_dim = 2 * small.length(shape.head_dim // 2) if shape.is_llama else small.length(shape.head_dim)
+        miniature = replace(
+            shape,
+            layers=1,
+            width=small.length(shape.width) if shape.is_llama else kv_heads * head_dim,
+            heads=queries * kv_heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            ffn_width=small.divisible_length(shape.ffn_width),
+            vocabulary=small.divisible_length(padded_size(shape.vocabulary, small.slices)),
+            context=length,
+            positions=length,
         )
-        return model, np.zeros((1, length), np.int64)
+        return _text_model(miniature, settings), np.zeros((1, length), np.int64)
 
-    whole = replace(true, layers=settings.layers).model(settings.dropout)
-    return Outline(whole, runnable, tokens=context, short=true.model(settings.dropout))
+    short = _text_model(replace(shape, layers=1), settings)
+    return Outline(_text_model(shape, settings), runnable, shape=shape, short=short)
+
+
+def _text_model(shape: ModelShape, settings: Settings) -> nn.Layer:
+    sizes = shape.vocabulary, shape.layers, shape.heads, shape.width, shape.positions or shape.context
+    blueprint = Blueprint(
+        *sizes,
+        context=shape.context,
+        tokenizer=None,
+        recipe="llama" if shape.is_llama else "gpt",
+        kv_heads=shape.kv_heads,
+        ffn_width=shape.ffn_width,
+        head_dim=shape.head_dim,
+        tied=shape.tied,
+        experts=shape.experts or None,
+        active_experts=shape.active_experts,
+    )
+    return _adapted(blueprint.model(settings.dropout), settings)
+
+
+def _adapted(model: nn.Layer, settings: Settings) -> nn.Layer:
+    return nn.add_lora(model, settings.lora_rank) if settings.lora_rank else model

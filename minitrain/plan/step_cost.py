@@ -1,24 +1,32 @@
-"""The bytes held, the bytes sent and the seconds of one step, from formulas."""
+"""The bytes held, the bytes sent and the seconds of one step of minitrain's own training, from formulas."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import pairwise
+
+import numpy as np
 
 from minitrain.meter import formulas
 from minitrain.meter.formulas import Workload
+from minitrain.nn.arrays import Array
 from minitrain.parallel.layout import padded_size
-from minitrain.plan.rank_share import Part
-from minitrain.train.activation_memory import in_flight
+from minitrain.plan.rank_share import StageShare
+from minitrain.plan.rows import Row
+from minitrain.plan.shape import ModelShape
+from minitrain.plan.simulator import PassTimes, Timeline
+from minitrain.plan.timed_schedule import TimedSchedule
+from minitrain.train.from_settings import rounds
 from minitrain.train.settings import Settings
 
-Row = dict[str, Any]  # docs/planner.md lists the keys.
+Traffic = defaultdict[str, Array]  # By group, the bytes and the messages that a rank sends in a step.
 
 
 @dataclass(frozen=True)
 class Speeds:
     """Of one rank."""
 
-    bandwidth: float  # Bytes sent a second, while receiving as many.
-    latency: float  # Seconds a message.
+    bandwidth: float  # Bytes sent per second, while receiving as many.
+    latency: float  # Seconds per message.
     samples_per_second: float  # Through the whole model, when it has nobody to wait for.
     ranks_per_machine: int = 1
     local_bandwidth: float = 0.0
@@ -29,99 +37,241 @@ class Speeds:
         return self.local_bandwidth if is_local and self.local_bandwidth else self.bandwidth
 
 
-@dataclass(frozen=True)
 class StepCost:
-    """One step of a job, as its busiest replica has it."""
+    """One step of a job at a ZeRO stage, as its busiest replica has it."""
 
-    settings: Settings
-    ranks: int
-    work: Workload
-    speeds: Speeds | None
+    def __init__(self, settings: Settings, ranks: int, zero_stage: str, speeds: Speeds | None) -> None:
+        self.settings, self.ranks, self.zero_stage, self.speeds = settings, ranks, zero_stage, speeds
+        self.replicas, self.rounds = settings.replicas_on(ranks), rounds(settings, ranks)
+        self.micro_batch = min(settings.micro_batch_on(ranks), settings.batch_size)
+        # The first replica is dealt the first micro-batch of every round, and the others wait for it.
+        full_rounds, rest = divmod(settings.batch_size, self.micro_batch * self.replicas)
+        self.examples = full_rounds * self.micro_batch + min(rest, self.micro_batch)
 
-    @property
-    def micro_batch(self) -> int:
-        return min(self.settings.micro_batch_on(self.ranks), self.settings.batch_size)
-
-    @property
-    def examples(self) -> int:
-        """The first replica is dealt the first micro-batch of every round, and the others wait for it."""
-        full_rounds, rest = divmod(self.settings.batch_size, self.micro_batch * self.work.ranks)
-        return full_rounds * self.micro_batch + min(rest, self.micro_batch)
-
-    def data_parallel(self, stage: str, work: Workload, units: int, largest_unit: float | None) -> Row:
-        memory = formulas.model_state_bytes(stage, work)
-        row: Row = {"model_state_bytes": (state := sum(memory.values())), "memory_bytes": memory}
-        if largest_unit:
-            memory["transient"] = formulas.transient_bytes(stage, work, largest_unit)
-            memory["peak"] = state + memory["transient"]
-        row["needed_bytes"] = memory.get("peak", state)
-        row["bytes_sent_per_step"] = formulas.bytes_sent_per_step(stage, work)
+    def without_mesh(self, work: Workload, units: int | None) -> Row:
+        """For a model of which only the size is known, and perhaps its number of equal `units`."""
+        work = replace(work, ranks=self.replicas, rounds=self.rounds, exact=self.settings.exact)
+        transient = units and formulas.transient_bytes(self.zero_stage, work, work.parameters / units)
+        row = _memory_row(formulas.model_state_bytes(self.zero_stage, work), transient)
+        row["bytes_sent_per_step"] = formulas.bytes_sent_per_step(self.zero_stage, work)
         if speeds := self.speeds:
-            bandwidth = speeds.bandwidth_among(self.settings.tp_size * work.ranks, self.ranks)
+            bandwidth = speeds.bandwidth_among(self.ranks, self.ranks)
             row["compute_seconds"] = self.examples / speeds.samples_per_second
             row["communication_seconds"] = formulas.communication_seconds(
-                stage, work, units, bandwidth, speeds.latency
+                self.zero_stage, work, units or 1, bandwidth, speeds.latency
             )
             row["step_seconds"] = row["compute_seconds"] + row["communication_seconds"]
         return row
 
-    def on_mesh(self, stage: str, parts: list[Part]) -> Row:
+
+class MeshStepCost(StepCost):
+    """For a model that is cut into these pipeline `stages`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: int,
+        zero_stage: str,
+        speeds: Speeds | None,
+        stages: list[StageShare],
+        schedule: TimedSchedule,
+        shape: ModelShape | None,
+    ) -> None:
+        super().__init__(settings, ranks, zero_stage, speeds)
+        self._stages, self._schedule, self._shape = stages, schedule, shape
+        self._own = [
+            [s for s, home in enumerate(schedule.stage_ranks) if home == r] for r in range(schedule.ranks)
+        ]
+        self._in_passes = [self._traffic_in_passes(number) for number in range(len(stages))]
+
+    def row(self) -> Row:
         """Each figure is the most on any rank."""
-        by_stage = [self._of_part(stage, part, number) for number, part in enumerate(parts)]
-        settings, row = self.settings, _most(by_stage)
-        row["mesh"] = {"data": self.work.ranks, "pipeline": settings.pp_size, "tensor": settings.tp_size}
+        settings, stages = self.settings, self._stages
+        # Gradients that wait for W take memory, but are no activations.
+        activations = tuple((stage.activations.kept, stage.late_inputs) for stage in stages)
+        in_all = tuple((stage.activations.kept, stage.late_inputs + stage.late_gradients) for stage in stages)
+        peaks = zip(
+            *(self._schedule.most_kept(self.rounds, kept) for kept in (activations, in_all)), strict=True
+        )
+        by_rank = [self._of_rank(rank, kept, more - kept) for rank, (kept, more) in enumerate(peaks)]
+        row = _most(by_rank)
+        row["mesh"] = {"data": self.replicas, "pipeline": settings.pp_size, "tensor": settings.tp_size}
+        further = {"context": settings.cp_size, "experts": settings.ep_size}
+        row["mesh"] |= {axis: size for axis, size in further.items() if size > 1}
         row["micro_batch_size"] = self.micro_batch
         if self.speeds:
-            # The first micro-batch passes every stage, and the others follow at the pace of the slowest.
-            paces = [rank.pop("_pace") for rank in by_stage]
-            slowest = max(by_stage, key=lambda rank: rank["step_seconds"])
-            row |= {key: slowest[key] for key in ("compute_seconds", "communication_seconds")}
-            row["bubble_seconds"] = sum(paces) - row.pop("_pace")
-            row["step_seconds"] += row["bubble_seconds"]
-        return row | {"pipeline_stages": by_stage} if len(parts) > 1 else row
-
-    def _of_part(self, stage: str, part: Part, number: int) -> Row:
-        settings, replicas, rounds = self.settings, self.work.ranks, self.work.rounds
-        padded = [padded_size(size, replicas) for size in part.unit_sizes]
-        row = self.data_parallel(stage, replace(self.work, parameters=sum(padded)), len(padded), max(padded))
-
-        held = in_flight(settings, rounds)[number]
-        memory, each = row["memory_bytes"], part.activations
-        if (scratch := part.scratch_bytes * self.micro_batch) > memory["transient"]:
-            memory["transient"] = scratch
-            memory["peak"] = row["needed_bytes"] = row["model_state_bytes"] + scratch
-        memory["activations"] = each.kept * min(held * self.micro_batch, self.examples)
-        row["recomputed_bytes"] = each.recomputed * self.micro_batch
-        memory["peak_with_activations"] = memory["peak"] + memory["activations"]
-        row["needed_bytes"] += (
-            memory["activations"] + (each.recomputed + part.logits_bytes) * self.micro_batch
-        )
-        row["most_in_flight"] = held
-
-        tied = part.tied * settings.storage_dtype.itemsize / (replicas if formulas.SHARDED[stage] else 1)
-        sent = row["bytes_sent_by_group"] = {
-            "data": row["bytes_sent_per_step"],
-            "pipeline": part.pipeline_bytes * self.examples + tied,
-            "tensor": part.tensor_bytes * self.examples,
-        }
-        row["bytes_sent_per_step"] = sum(sent.values())
-
-        if speeds := self.speeds:
-            messages = rounds * (part.neighbours + 2 * (settings.tp_size - 1) * part.tensor_sums)
-            within_a_pass = (
-                messages * speeds.latency
-                + sent["tensor"] / speeds.bandwidth_among(settings.tp_size, self.ranks)
-                + sent["pipeline"] / speeds.bandwidth_among(self.ranks, self.ranks)
+            slowest = max(by_rank, key=lambda rank: rank["step_seconds"])
+            row |= {
+                key: slowest[key] for key in ("compute_seconds", "communication_seconds", "seconds_by_group")
+            }
+            times = self._pass_times()
+            busiest = self.rounds * max(sum(sum(times[stage]) for stage in own) for own in self._own)
+            row["bubble_seconds"] = (
+                max(self._schedule.seconds(self.rounds, times) - busiest, 0.0) if times[1:] else 0.0
             )
-            row["compute_seconds"] *= part.work
-            row["communication_seconds"] += within_a_pass
+            row["step_seconds"] += row["bubble_seconds"]
+        return row | {"pipeline_stages": by_rank} if len(by_rank) > 1 else row
+
+    def timeline(self) -> Timeline:
+        return self._schedule.timeline(self.rounds, self._pass_times())
+
+    def _pass_times(self) -> tuple[PassTimes, ...]:
+        """F, B and W take one product each, and B another if it recomputes. Without speeds, in shares of the work."""
+        times, products = [], 3 + self.settings.recompute
+        for stage, traffic in zip(self._stages, self._in_passes, strict=True):
+            product = (
+                self._compute_seconds(stage.work) / self.rounds if self.speeds else stage.work
+            ) / products
+            waiting = sum(self._seconds(traffic).values()) / self.rounds / 2
+            times.append(PassTimes(product + waiting, product * (products - 2) + waiting, product))
+        return tuple(times)
+
+    def _of_rank(self, rank: int, most_kept: float, late_gradients: float) -> Row:
+        settings, stages = self.settings, [self._stages[number] for number in self._own[rank]]
+        state, traffic, transient = self._of_units(stages)
+        size = self.micro_batch / settings.cp_size  # In whole examples.
+        row = _memory_row(state, max(transient, *(stage.scratch_bytes * size for stage in stages)))
+        memory, all_kept = row["memory_bytes"], sum(stage.activations.kept for stage in stages)
+        memory["activations"] = min(most_kept * size, all_kept * self.examples / settings.cp_size)
+        memory["peak_with_activations"] = memory["peak"] + memory["activations"]
+        row["recomputed_bytes"] = max(stage.activations.recomputed for stage in stages) * size
+        logits = sum(stage.logits_bytes for stage in stages) * size
+        row["needed_bytes"] += (
+            memory["activations"] + row["recomputed_bytes"] + logits + late_gradients * size
+        )
+        row["most_in_flight"] = self._schedule.held(self.rounds)[rank]
+
+        for number in self._own[rank]:
+            for group, more in self._in_passes[number].items():
+                traffic[group] += more
+        tied = sum(stage.tied for stage in stages) * settings.storage_dtype.itemsize
+        traffic["pipeline"][0] += tied / (self._sharding if formulas.SHARDED[self.zero_stage] else 1)
+        traffic["tensor"][0] += sum(stage.gathered_bytes for stage in stages)
+        row["bytes_sent_by_group"] = {group: float(sent) for group, (sent, _) in traffic.items()}
+        row["bytes_sent_per_step"] = sum(row["bytes_sent_by_group"].values())
+        if self.speeds:
+            row["seconds_by_group"] = self._seconds(traffic)
+            row["compute_seconds"] = self._compute_seconds(sum(stage.work for stage in stages))
+            row["communication_seconds"] = sum(row["seconds_by_group"].values())
             row["step_seconds"] = row["compute_seconds"] + row["communication_seconds"]
-            row["_pace"] = (row["compute_seconds"] + within_a_pass) / rounds
         return row
+
+    @property
+    def _sharding(self) -> int:
+        """The ranks that have the same weights."""
+        return self.replicas * self.settings.cp_size
+
+    def _of_units(self, stages: list[StageShare]) -> tuple[dict[str, float], Traffic, float]:
+        """The model state by kind, the ZeRO stage's traffic, and its transient buffers."""
+        state, traffic, stage, x = dict[str, float](), _no_traffic(), self.zero_stage, self.settings.ep_size
+        largest = [0.0, 0.0]
+        for of_experts in (False, True):
+            units = Counter(
+                unit for each in stages for unit in (each.expert_units if of_experts else each.units)
+            )
+            for unit, count in units.items():
+                work = self._sharded(unit, x if of_experts else 1)
+                for kind, size in formulas.model_state_bytes(stage, work).items():
+                    state[kind] = state.get(kind, 0) + count * size
+                group = "expert_replicas" if of_experts and x > 1 else "data"
+                sent, passes = self._zero_traffic(work, of_experts)
+                traffic[group] += count * sent, count * passes * (work.ranks - 1)
+                largest[of_experts] = max(largest[of_experts], _transient_bytes(stage, work))
+        # A block's experts run inside it, so ZeRO-2 and 3 hold the buffers of both.
+        return state, traffic, sum(largest) if "gradients" in formulas.SHARDED[stage] else max(largest)
+
+    def _sharded(self, unit: Workload, shared_by: int) -> Workload:
+        """Experts that X ranks share have 1/X of the replicas, and get a micro-batch from each of the X."""
+        ranks = self._sharding // shared_by
+        trained, frozen = (
+            padded_size(int(n) // shared_by, ranks) if n else 0 for n in (unit.parameters, unit.frozen)
+        )
+        gathered = unit.gathered * trained / max(unit.parameters, 1)
+        work = replace(unit, parameters=trained, frozen=frozen, gathered=gathered, ranks=ranks)
+        return replace(work, rounds=self.rounds * shared_by, exact=self.settings.exact)
+
+    def _zero_traffic(self, work: Workload, of_experts: bool) -> tuple[float, int]:
+        """Bytes and passes. A W pass repeats the collectives of B, and recomputed experts are gathered once more."""
+        sharded, stored = formulas.SHARDED[self.zero_stage], self.settings.storage_dtype.itemsize
+        is_split = self._schedule.has_weight_passes and not of_experts
+        gathers = (
+            ("parameters" in sharded) * work.rounds * (is_split or (of_experts and self.settings.recompute))
+        )
+        reductions = ("gradients" in sharded or work.exact) * work.rounds * is_split
+        more = (gathers * (work.parameters + work.frozen) + reductions * work.parameters) * stored
+        sent = formulas.bytes_sent_per_step(self.zero_stage, work) + more * (work.ranks - 1) / work.ranks
+        return sent, formulas.passes_per_step(self.zero_stage, work) + gathers + reductions
+
+    def _traffic_in_passes(self, number: int) -> Traffic:
+        """What a pipeline stage's passes send in a step, to all groups but the replicas."""
+        settings, stage, shape = self.settings, self._stages[number], self._shape
+        examples, forwards, traffic = self.examples / settings.cp_size, 1 + settings.recompute, _no_traffic()
+
+        def add(group: str, bytes_per_example: float, messages_per_round: float) -> None:
+            traffic[group] += bytes_per_example * examples, messages_per_round * self.rounds
+
+        crossings = [False, *(a != b for a, b in pairwise(self._schedule.stage_ranks)), False]
+        back, on = crossings[number : number + 2]
+        add("pipeline", back * stage.input_bytes + on * stage.output_bytes, back + on)
+        add("tensor", stage.tensor_bytes, 2 * (settings.tp_size - 1) * stage.tensor_sums)
+        if shape and settings.cp_size > 1:
+            blocks, columns = settings.context_blocks or settings.cp_size, shape.kv_heads * shape.head_dim
+            values = 2 * shape.context * columns / settings.tp_size * stage.attentions
+            ring = formulas.ring_bytes(values, blocks, settings.precision, settings.recompute)
+            add("context", ring * settings.cp_size, stage.attentions * ((forwards + 2) * (blocks - 1) + 1))
+        if shape and (x := settings.ep_size) > 1:  # If the load is even.
+            exchanges = 2 * (forwards + 1) * len(stage.expert_units)
+            values = shape.active_experts * shape.context * shape.width * (x - 1) / x
+            add("experts", exchanges * values * settings.storage_dtype.itemsize, exchanges * (x - 1))
+        return traffic
+
+    def _compute_seconds(self, work: float) -> float:
+        assert self.speeds
+        return work * self.examples / self.settings.cp_size / self.speeds.samples_per_second
+
+    def _seconds(self, traffic: Traffic) -> dict[str, float]:
+        if not (speeds := self.speeds):
+            return {}
+        t, c = self.settings.tp_size, self.settings.cp_size
+        spans = {
+            "tensor": t,
+            "context": t * c,
+            "experts": t * c * self.settings.ep_size,
+            "pipeline": self.ranks,
+        }
+        seconds = {}
+        for group, (sent, messages) in traffic.items():
+            bandwidth = speeds.bandwidth_among(spans.get(group, t * self._sharding), self.ranks)
+            seconds[group] = float(messages * speeds.latency + sent / bandwidth)
+        return seconds
+
+
+def _no_traffic() -> Traffic:
+    return defaultdict(lambda: np.zeros(2))
+
+
+def _transient_bytes(stage: str, work: Workload) -> float:
+    """Of one unit. ZeRO-3 gathers its frozen weights too, and Muon's update whole tensors."""
+    frozen = work.frozen * formulas.STORAGE_BYTES[work.precision] * ("parameters" in formulas.SHARDED[stage])
+    update = work.gathered * max(formulas.STORAGE_BYTES[work.precision], 4) * bool(formulas.SHARDED[stage])
+    return max(formulas.transient_bytes(stage, work, work.parameters) + frozen, update)
+
+
+def _memory_row(state: dict[str, float], transient: float | None) -> Row:
+    total = sum(state.values())
+    buffers = {} if transient is None else {"transient": transient, "peak": total + transient}
+    return {
+        "model_state_bytes": total,
+        "memory_bytes": state | buffers,
+        "needed_bytes": total + (transient or 0),
+    }
 
 
 def _most(rows: list[Row]) -> Row:
+    keys = {key: value for row in rows for key, value in row.items()}
     return {
-        key: _most([row[key] for row in rows]) if isinstance(value, dict) else max(row[key] for row in rows)
-        for key, value in rows[0].items()
+        key: _most([row[key] for row in rows])
+        if isinstance(value, dict)
+        else max(row.get(key, 0) for row in rows)
+        for key, value in keys.items()
     }

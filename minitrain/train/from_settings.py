@@ -8,7 +8,6 @@ from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
 from minitrain.engine.options import EngineOptions
-from minitrain.meter.formulas import Workload
 from minitrain.nn.experts import mixtures_in
 from minitrain.optim import SGD, Adam, AdamW, Muon, Optimizer, schedules
 from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
@@ -103,15 +102,3 @@ def learning_rate(settings: Settings, updates: int, total: int) -> float:
 def rounds(settings: Settings, ranks: int) -> int:
     """Micro-batches per replica in one step."""
     return -(-settings.batch_size // (settings.micro_batch_on(ranks) * settings.replicas_on(ranks)))
-
-
-def workload(settings: Settings, parameters: float, ranks: int) -> Workload:
-    arrays = len(make_optimizer(settings).state_names) + bool(settings.ema)
-    return Workload(
-        parameters,
-        settings.replicas_on(ranks) * settings.cp_size,
-        settings.precision,
-        arrays,
-        rounds(settings, ranks),
-        settings.exact,
-    )

@@ -108,4 +108,4 @@ def _expected_activations(trainer: Training) -> Activations | None:
     except (ValueError, TypeError, LookupError):  # A collate may reshape the inputs, or the step will object.
         return None
     groups = dict.fromkeys(unit.layers for unit in trainer.engine.units)  # Tied copies repeat their unit's.
-    return activations([[found[name] for name in group] for group in groups], settings.recompute)
+    return activations([[found[name] for name in group] for group in groups if group], settings.recompute)

@@ -149,7 +149,7 @@ def test_the_table_calls_many_ranks_a_prediction(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "--parameters --recipe is required"),
+        ("", "--parameters --recipe --model is required"),
         ("--parameters 1e9 --recipe mlp", "not allowed with"),
         *((f"--parameters {bad}", "--parameters") for bad in ("0", "0.5", "nan", "inf", "1e99", "many")),
         *((f"--parameters 1e9 --ranks {bad}", "--ranks") for bad in ("0", "4,", "2,-1", "9" * 400)),

@@ -37,13 +37,13 @@ def test_tensor_parallelism_sends_what_megatron_does(t):
 
 
 def test_a_model_too_large_to_run_has_the_activations_of_its_formula():
-    """A block keeps 4LC values that every rank has, and 12LC + HL² that are split."""
+    """A block keeps 4LC values that every rank has, and 12LC + HL that are split."""
     flags = (
         "--recipe gpt --heads 96 --width 12288 --context 2048 --vocabulary 50257 --batch-size 1 --tp-size 8"
     )
     few, many = (plan(f"{flags} --ranks 8 --layers {n}")["ddp"] for n in (2, 96))
     block = (many["memory_bytes"]["activations"] - few["memory_bytes"]["activations"]) / 94
-    assert block == pytest.approx(4 * 2048 * (4 * 12288 + (12 * 12288 + 96 * 2048) / 8), rel=0.001)
+    assert block == pytest.approx(4 * 2048 * (4 * 12288 + (12 * 12288 + 96) / 8), rel=0.001)
     assert round(many["parameters"] / 1e9) == 175
 
 

@@ -1,0 +1,174 @@
+"""The flags of `minitrain plan`, and which of them go together."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from minitrain.cli.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
+from minitrain.data.text.token_files import TOKEN_TYPES
+from minitrain.errors import UsageError
+from minitrain.parallel.schedules import SCHEDULES
+from minitrain.plan.gpu.cluster import CLUSTERS
+from minitrain.plan.gpu.strategy import ATTENTION
+from minitrain.plan.planner import MOST_TENSOR_RANKS
+from minitrain.recipes.blueprint import TEXT_RECIPES
+from minitrain.recipes.catalogue import RECIPES
+from minitrain.train.settings import CHOICES
+from minitrain.validation import flag
+
+_SHAPE = ("layers", "heads", "width", "kv_heads", "ffn_width", "experts", "active_experts")
+_OF_IMAGES = ("image_size", "hidden", "arch")
+OF_A_RECIPE = (
+    "data",
+    "token_type",
+    *_OF_IMAGES,
+    *_SHAPE,
+    "context",
+    "bucket_size",
+    "dropout",
+    "recompute",
+    "lora_rank",
+)
+MESH = ("tp_size", "pp_size", "cp_size", "ep_size", "pipeline", "virtual_stages", "slices", "context_blocks")
+SETTINGS = ("precision", "optimizer", "momentum", "ema", "batch_size", "micro_batch_size", "exact")
+_NOT_ON_GPUS = ("momentum", "ema", "exact", "lora_rank", "bucket_size", "slices", "context_blocks")
+_MOST_RANKS_ON_A_MESH, _MOST_RANKS = 10**6, 10**9
+_LARGEST = {
+    **dict.fromkeys(("image_size", "experts", "pp_size", "context_blocks"), 1024),
+    **dict.fromkeys(("tp_size", "slices"), MOST_TENSOR_RANKS),
+    "virtual_stages": 64,
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    count = quantity(PREFIXES | {"b": 1e9}, "7.5e9 or 7.5B", least=1)
+    model = parser.add_mutually_exclusive_group(required=True).add_argument
+    model("--parameters", type=count, metavar="7.5e9", help="plan for any model of this size")
+    model("--recipe", choices=list(RECIPES), help="plan for a recipe's model, with its defaults")
+    model("--model", metavar="SOURCE", help="plan for a Hugging Face config: its file, its folder or hf:NAME")
+    add = parser.add_argument
+    add("--ranks", type=whole_numbers, metavar="1,4,64,1024", help="rank counts")
+    add("--memory", type=byte_count, metavar="32GB", help="a rank's memory: show what fits")
+    add("--json", action="store_true", help="print a list of objects, in bytes and seconds")
+    drawn = "draw the first row's step: as text, or in a .png, .svg or .pdf"
+    add("--timeline", nargs="?", const="", metavar="FILE", help=drawn)
+
+    add = parser.add_argument_group("a GPU cluster, in place of minitrain's own runs").add_argument
+    add("--gpu", type=str.lower, choices=list(CLUSTERS))
+    add("--attention", choices=ATTENTION, help="default: flash")
+    add("--sequence-parallel", action="store_true", default=None, help="also split what tensor ranks repeat")
+
+    add = parser.add_argument_group("as in training (with --parameters: fp32 and Adam)").add_argument
+    add("--precision", choices=CHOICES["precision"])
+    add("--optimizer", choices=CHOICES["optimizer"])
+    add("--momentum", type=float)
+    add("--ema", type=float, metavar="DECAY")
+    add("--batch-size", type=int, metavar="B")
+    add("--per-rank-batch-size", type=int, metavar="b")
+    add("--micro-batch-size", type=int, metavar="M")
+    add("--exact", action="store_true", default=None)
+    add("--data", metavar="NAME|PATH", help="a named image set need not be on disk")
+    add("--token-type", choices=TOKEN_TYPES)
+    add("--image-size", type=int, metavar="N")
+    add("--hidden", type=whole_numbers, metavar="256,256")
+    add("--arch", metavar="resnet20")
+    add("--bucket-size", type=byte_count, metavar="512KiB")
+    for name in (*_SHAPE, "context", "lora_rank"):
+        add(flag(name), type=int)
+    add("--vocabulary", type=int, metavar="V", help="a language model's, in place of that of --data")
+    add("--dropout", type=float, metavar="RATE")
+    add("--recompute", action="store_true", default=None)
+
+    add = parser.add_argument_group("a mesh, with --recipe or --model").add_argument
+    add("--tp-size", type=int, metavar="T")
+    add("--pp-size", type=int, metavar="P")
+    add("--cp-size", type=int, metavar="C")
+    add("--ep-size", type=int, metavar="X")
+    add("--pipeline", metavar="|".join([*SCHEDULES, "FILE"]))
+    add("--virtual-stages", type=int, metavar="V")
+    add("--context-blocks", type=int, metavar="K")
+    add("--slices", type=int, metavar="S")
+    add(
+        "--meshes",
+        action="store_true",
+        default=None,
+        help="try every mesh and stage, and rank those that fit",
+    )
+
+    add = parser.add_argument_group(
+        "step time: without --gpu, give --bandwidth and one of the two rates"
+    ).add_argument
+    seconds = quantity({"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}, "50us or 2ms", least=0)
+    add("--bandwidth", type=bandwidth, metavar="200Mbit", help="what a rank can send in a second")
+    add("--latency", type=seconds, metavar="50us", help="of one message (default: 0)")
+    add("--ranks-per-machine", type=int, metavar="R", help="so many neighbours share --local-bandwidth")
+    add("--local-bandwidth", type=bandwidth, metavar="300GB/s", help="within a machine")
+    rate, flops = quantity({"": 1}, "1500"), quantity(PREFIXES, "1e14 or 100T")
+    add("--samples-per-second", type=rate, metavar="RATE", help="the throughput of one rank training alone")
+    add("--flops", type=flops, metavar="100T", help="a rank's FLOP/s; each use of a weight takes 6")
+    add("--units", type=int, metavar="U", help="with --parameters: equal units, such as layers")
+
+
+def check_flags(given: dict[str, Any]) -> None:
+    def refuse(names: Iterable[str], reason: str) -> None:
+        if name := next((name for name in names if name in given), None):
+            raise UsageError(f"{flag(name)} {reason}")
+
+    on_a_mesh = given.keys() & {"meshes", "gpu", *MESH}
+    most = _MOST_RANKS_ON_A_MESH if on_a_mesh else _MOST_RANKS
+    if not all(1 <= ranks <= most for ranks in given.get("ranks", ())):
+        raise UsageError(f"--ranks must be whole numbers from 1 to {most:,}")
+    for name in ("per_rank_batch_size", "units", "memory", "vocabulary", "ranks_per_machine"):
+        if not 1 <= given.get(name, 1) < 2**63:
+            raise UsageError(f"{flag(name)} must be at least 1 and below 2**63")
+    for name, largest in _LARGEST.items():
+        if given.get(name, 1) > largest:
+            raise UsageError(f"{flag(name)} must be at most {largest:,}")
+    batches = given.keys() & {"batch_size", "per_rank_batch_size"}
+    if len(batches) == 2:
+        raise UsageError("give --batch-size or --per-rank-batch-size, not both")
+    if "parameters" not in given:
+        refuse(["units"], "goes with --parameters")
+    else:
+        shaped = (*MESH, "meshes", "gpu", "timeline")
+        refuse(shaped, "needs the model's shape: --model, or such as --recipe gpt --layers 32 --width 4096")
+        refuse(OF_A_RECIPE, "goes with --recipe")
+        if given.get("optimizer") == "muon":
+            refuse(["optimizer"], "muon needs the model's shape, since only its hidden matrices get Muon")
+        if not batches:
+            refuse(
+                ("bandwidth", "micro_batch_size"),
+                "needs --batch-size or --per-rank-batch-size with --parameters",
+            )
+    is_text = "model" in given or given.get("recipe") in TEXT_RECIPES
+    if "model" in given:
+        refuse((*_SHAPE, "vocabulary", "data"), "is set by --model; of its shape, only --context can change")
+    if not is_text or "data" in given:
+        refuse(["vocabulary"], "goes with --recipe gpt or llama, in place of --data")
+    if is_text:
+        refuse(_OF_IMAGES, "does not apply to a language model")
+    else:
+        refuse(
+            ("gpu", "cp_size", "context_blocks"), "is for language models: --recipe gpt or llama, or --model"
+        )
+    if "experts" not in given:
+        refuse(["active_experts"], "needs --experts")
+    if given.get("timeline") == "" and given.get("json"):
+        raise UsageError("with --json, --timeline needs a file to draw in")
+    if "gpu" in given:
+        refuse(_NOT_ON_GPUS, "belongs to minitrain's own runs, and not with --gpu")
+        refuse(("flops", "samples_per_second"), "is for --gpu to work out")
+        if given.get("precision", "bf16") not in ("bf16", "fp16") or "adam" not in given.get(
+            "optimizer", "adam"
+        ):
+            raise UsageError("--gpu plans for Adam or AdamW, in bf16 or fp16")
+    else:
+        refuse(("attention", "sequence_parallel"), "goes with --gpu")
+    if "meshes" in given:
+        further = ("cp_size", "ep_size") if "gpu" in given else ()
+        refuse(("tp_size", "pp_size", "slices", *further), "is for --meshes to choose")
+        if given.get("pipeline", "1f1b") not in SCHEDULES:
+            refuse(
+                ["pipeline"], f"with --meshes must be one of {', '.join(SCHEDULES)}: a file is for one mesh"
+            )
+        refuse(["per_rank_batch_size"], "would give each mesh another batch; give --meshes a --batch-size")
