@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from minitrain.machine import prepare_environment as _prepare_environment
 
 if TYPE_CHECKING:
+    from minitrain.check.own_model import check_stages
     from minitrain.comm import Communicator
     from minitrain.comm.supervision.launch import launch
-    from minitrain.engine.check_stages import check_stages
     from minitrain.engine.engine import Engine
     from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
     from minitrain.train.callbacks import Callback
@@ -39,7 +39,7 @@ _HOMES = {
     "RowParallelLinear": "parallel.tensor",
     "Settings": "train.settings",
     "Trainer": "train.trainer",
-    "check_stages": "engine.check_stages",
+    "check_stages": "check.own_model",
     "launch": "comm.supervision.launch",
 }
 

@@ -136,6 +136,12 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--evaluate-every", "in place of at each epoch's end", type=int, metavar="S")
     add("--log-every", "steps between printed lines (default: 100)", type=int, metavar="S")
     add("--trace", "record three steps in trace.json, for Perfetto and `minitrain report`", **switch)
+    add(
+        "--record",
+        "keep fingerprints of S steps, for `minitrain compare` and `report`",
+        type=int,
+        metavar="S",
+    )
     add("--tensorboard", "write scalars for TensorBoard", **switch)
     add(
         "--target-accuracy", "exit with status 21 if the best evaluation is below it", type=float, metavar="A"

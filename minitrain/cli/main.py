@@ -15,6 +15,7 @@ COMMANDS = {
     "tour": "train with DDP and ZeRO-1/2/3, and show memory, traffic, time and hash side by side",
     "report": "write one HTML page about one or more runs",
     "compare": "compare the loss curves of runs",
+    "check": "train a few steps on N ranks and on one, and name the first tensor that differs",
     "plan": "predict memory, traffic and step time for any model size and rank count",
     "oracle": "check a recipe against JAX, MLX, torch-xla or PyTorch",
     "predict": "write a trained run's predictions as CSV",

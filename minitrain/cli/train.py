@@ -51,7 +51,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
     overwrite = given.pop("overwrite", False)
     restored = None
     if resume is None:
-        _apply_rank_count(given, world.size)
+        apply_rank_count(given, world.size)
         settings = recipe_settings(**given)
     else:
         if overwrite or (out is not None and out.resolve() != resume.resolve()):
@@ -73,7 +73,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
                 f"bits and is no multiple of --cp-size {given['cp_size']}. Begin a new run with --context-blocks and "
                 "--init-from"
             )
-        _apply_rank_count(given, world.size)
+        apply_rank_count(given, world.size)
         given.setdefault("steps", None)
         settings = replace(saved, **with_one_length(given))
         require_same_training(training_part_of(config), settings.training_part(), resume)
@@ -88,7 +88,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
     return 0
 
 
-def _apply_rank_count(given: dict[str, Any], ranks: int) -> None:
+def apply_rank_count(given: dict[str, Any], ranks: int) -> None:
     replica = max(math.prod(given.get(name, 1) for name in _MESH_SIZES), 1)
     replicas = max(ranks // replica, 1)
     if (expected := given.pop("dp_size", replicas)) != replicas:

@@ -199,6 +199,14 @@ class Communicator:
         part._link = Link(self._self_comm, self.meter, self.guard.wait)
         return part
 
+    def ranks_in(self, world: "Communicator") -> list[int]:
+        """The number that each rank of this group has in a larger one."""
+        ours, theirs = self._link.mpi_comm.group, world._link.mpi_comm.group
+        ranks: list[int] = ours.Translate_ranks(None, theirs)
+        ours.Free()
+        theirs.Free()
+        return ranks
+
     def add_in_trees_of(self, ranks: int) -> None:
         """From now on, ordered sums first add each run of so many consecutive ranks as a binary tree."""
         self._link.tree_ranks = ranks

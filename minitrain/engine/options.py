@@ -1,5 +1,7 @@
 """The Engine's options, checked once. To add one, add a field here and use it; Settings passes its own by name."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +87,11 @@ class EngineOptions:
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+
+
+def least_ranks(options: Mapping[str, Any]) -> int:
+    """As many as the mesh of these options needs, and at least two."""
+    return max(math.prod(options.get(f"{axis}_size", 1) for axis in ("tp", "pp", "cp", "ep")), 2)
 
 
 def slices_for(slices: int | None, tp_size: int, exact: bool) -> int:

@@ -10,7 +10,7 @@ from minitrain.errors import UsageError
 FORMAT_VERSION = 1
 CONFIG, SUMMARY, CHECKPOINT, TRACE = "config.json", "summary.json", "checkpoint.h5", "trace.json"
 METRICS, EVALUATIONS, TENSORBOARD = "metrics.jsonl", "evaluations.jsonl", "tensorboard"
-TOKENIZER_FOLDER = "tokenizer"
+TOKENIZER_FOLDER, FINGERPRINTS = "tokenizer", "fingerprints.jsonl"
 
 _Line = tuple[bytes, dict[str, Any] | None]  # Its text, and the record that it holds, if any.
 

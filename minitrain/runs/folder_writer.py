@@ -15,6 +15,7 @@ from minitrain.runs.folder import (
     CHECKPOINT,
     CONFIG,
     EVALUATIONS,
+    FINGERPRINTS,
     FORMAT_VERSION,
     METRICS,
     SUMMARY,
@@ -27,7 +28,7 @@ from minitrain.runs.folder import (
 )
 
 _LOOK_EVERY_SECONDS = 1.0
-_RUN_FILES = (SUMMARY, CHECKPOINT, TRACE, EVALUATIONS, CONFIG)
+_RUN_FILES = (SUMMARY, CHECKPOINT, TRACE, FINGERPRINTS, EVALUATIONS, CONFIG)
 
 
 def named_folder(name: str | Path) -> Path:
@@ -107,6 +108,9 @@ class RunFolder:
                 log.truncate(len(text))
                 if text and not text.endswith(b"\n"):
                     log.write("\n")
+        if (self.path / FINGERPRINTS).exists():
+            with self.writing(FINGERPRINTS):
+                os.truncate(self.path / FINGERPRINTS, len(records_up_to(self.path / FINGERPRINTS, step)[1]))
         if len(self._locks) == 1:
             self._lock(self.path / METRICS, os.O_RDWR)
         return kept[EVALUATIONS][0]
@@ -114,6 +118,10 @@ class RunFolder:
     def append(self, name: str, record: dict[str, Any]) -> None:
         with self.writing(name):
             self._logs[name].write(to_json(record))
+
+    def append_fingerprints(self, line: dict[str, Any]) -> None:
+        with self.writing(FINGERPRINTS), (self.path / FINGERPRINTS).open("a", encoding="utf-8") as file:
+            file.write(to_json(line))
 
     def sync_logs(self) -> None:
         """A checkpoint must never be ahead of the logs, nor go into another run's folder."""

@@ -18,6 +18,7 @@ from minitrain.streams import surviving_closed_streams
 from minitrain.train import batch_statistics, guards, memory_check, same_run
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.init_from import with_own_tokenizer
+from minitrain.train.recording_callback import Fingerprints
 from minitrain.train.reporting import records, tensorboard
 from minitrain.train.reporting.display import Display
 from minitrain.train.reporting.measurements import Measurements
@@ -142,6 +143,8 @@ class Fit:
                 self.board = stack.enter_context(closing(tensorboard.TensorBoard(self.folder, self.step + 1)))
                 on_rank_0.append(self.board)
         trainer.callbacks = [self.measurements, *on_rank_0, *self.users, self.checkpoints]
+        if self.settings.record:
+            trainer.callbacks.insert(0, stack.enter_context(closing(Fingerprints(trainer, self.folder))))
         for callback in trainer.callbacks:
             callback.on_start(trainer)
 

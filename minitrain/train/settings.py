@@ -29,7 +29,16 @@ CHOICES = {
 # What a resumed run may change. The data may have moved, but its fingerprint must match.
 FREE_ON_RESUME = {
     *("stage", "collectives", "bucket_size", "overlap", "recompute", "timeout", "data"),
-    *("epochs", "steps", "target_accuracy", "log_every", "trace", "tensorboard", "checkpoint_every"),
+    *(
+        "epochs",
+        "steps",
+        "target_accuracy",
+        "log_every",
+        "trace",
+        "record",
+        "tensorboard",
+        "checkpoint_every",
+    ),
     *(
         "train_steps",
         "evaluate_every",
@@ -56,6 +65,7 @@ _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
     ),
     partial(validation.whole_number, least=0): (
         *("steps", "seed", "warmup_steps", "bucket_size", "checkpoint_every", "evaluate_every", "log_every"),
+        "record",
     ),
     validation.amount: ("lr", "min_lr", "weight_decay", "clip_norm"),
     validation.share: ("momentum", "beta1", "beta2", "ema", "dropout"),
@@ -119,6 +129,7 @@ class Settings:
     evaluate_every: int | None = None
     log_every: int = 100
     trace: bool = False
+    record: int = 0
     tensorboard: bool = False
     target_accuracy: float | None = None
 

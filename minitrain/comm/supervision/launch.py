@@ -20,7 +20,7 @@ from minitrain.errors import RunError, UsageError
 
 T = TypeVar("T")
 
-_MOST_RANKS = max(64, os.cpu_count() or 1)  # Each is a Python process, so a typo could exhaust the machine.
+MOST_RANKS = max(64, os.cpu_count() or 1)  # Each is a Python process, so a typo could exhaust the machine.
 _LOOK_SECONDS = 0.05
 _LAST_OUTPUT_SECONDS = 0.5  # For what a failing rank printed to pass through mpirun.
 
@@ -37,8 +37,8 @@ def launch(function: Callable[[Communicator], T], ranks: int = 4) -> list[T]:
             "`python`, or call function(minitrain.Communicator()). In a module that the ranks import, put "
             'launch under `if __name__ == "__main__":`'
         )
-    if isinstance(ranks, bool) or not isinstance(ranks, numbers.Integral) or not 1 <= ranks <= _MOST_RANKS:
-        raise UsageError(f"ranks must be a whole number from 1 to {_MOST_RANKS}, not {ranks!r}")
+    if isinstance(ranks, bool) or not isinstance(ranks, numbers.Integral) or not 1 <= ranks <= MOST_RANKS:
+        raise UsageError(f"ranks must be a whole number from 1 to {MOST_RANKS}, not {ranks!r}")
     if not callable(function):
         raise UsageError(f"launch needs a function of one Communicator, not a {type(function).__name__}")
 
