@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         choices=list(TOURS),
         default="mlp",
-        help="gpt adds tensor, pipeline and context parallelism",
+        help="gpt adds tensor and pipeline parallelism, and llama context and expert parallelism",
     )
     add("--ranks", type=int, default=4, metavar="N", help="default: 4")
-    add("--steps", type=int, metavar="S", help="for each run (default: 30, or 10 for the GPT)")
+    add("--steps", type=int, metavar="S", help="for each run (default: 30, or 10 for a language model)")
     add("--hidden", type=whole_numbers, metavar="512,512", help="the MLP's (default: eight layers of 512)")
     add("--out", metavar="DIR", help="default: a new folder under runs/")
     add("--overwrite", action="store_true", help="replace the tour in --out")
@@ -118,8 +118,11 @@ def _mesh_row(run: RecordedRun) -> dict[str, str]:
         "sent to\nreplicas": run.costs.sent_by_group["data"],
         "to\npipeline": run.costs.sent_by_group["pipeline"],
         "to\ntensor": run.costs.sent_by_group["tensor"],
-        "to\nring": run.costs.sent_by_group.get("context", 0),
     }
+    if run.config["recipe"] == "llama":
+        sizes["round\nthe ring"] = run.costs.sent_by_group.get("context", 0)
+        sizes["to\nexperts"] = run.costs.sent_by_group.get("experts", 0)
+        sizes["sent to\nreplicas"] += run.costs.sent_by_group.get("expert_replicas", 0)
     return {"\nmesh": run.layout.label, "ZeRO\nstage": run.config["stage"], **_in_megabytes(sizes)}
 
 
@@ -128,7 +131,7 @@ def _in_megabytes(sizes: dict[str, float]) -> dict[str, str]:
 
 
 def _outcome(run: RecordedRun) -> dict[str, str]:
-    score = "loss" if run.config["recipe"] == "gpt" else "accuracy"
+    score = "accuracy" if run.config["recipe"] == "mlp" else "loss"
     return {
         "ms\nper step": figure(1e3 * run.config["batch_size"] / run.samples_per_second, ",.1f"),
         f"test\n{score}": figure(run.last_test(score), ".4f"),

@@ -59,6 +59,7 @@ class Communicator:
         self.size: int = own.size
         self.ranks_on_machine = job.ranks_on_machine
         self.collectives = collectives
+        self.axis = ""  # Of a mesh, for the timeline: several axes use the same collectives.
         self.traffic: dict[str, Traffic] = defaultdict(Traffic)
         self.meter = Meter()
         self.guard = Guard(job, own, timeout)
@@ -221,7 +222,7 @@ class Communicator:
     def with_own_counters(self) -> "Communicator":
         """The same group with a separate `traffic`, to keep bookkeeping out of the model's figures."""
         twin = copy.copy(self)
-        twin.traffic = defaultdict(Traffic)
+        twin.traffic, twin.axis = defaultdict(Traffic), ""
         return twin
 
     @contextmanager
@@ -236,7 +237,7 @@ class Communicator:
     def _run(self, name: str, details: str | None, algorithm: Callable[..., T], *arguments: object) -> T:
         """Agree on the call, unless there are no `details` to compare; then run it, counted and timed."""
         start, before = time.perf_counter(), self._link.bytes_sent
-        sent: dict[str, int] = {}
+        sent: dict[str, Any] = {"axis": self.axis} if self.axis else {}
         with self.meter.span(name, "collective", sent):
             if details is not None and self.size > 1:
                 self.guard.agree(f"{name}({details})")

@@ -88,6 +88,8 @@ def _all_groups(
     expert_replicas = sharding.split(experts.rank) if ep_size > 1 else sharding
     for group in (sharding, expert_replicas):
         group.add_in_trees_of(cp_size)  # A replica's context ranks hold the terms of one micro-batch.
+    for axis, group in {"tensor": tensor, "context": context, "experts": experts}.items():
+        group.axis = axis if group.size > 1 else ""
     return {
         "tensor": tensor,
         "context": context,

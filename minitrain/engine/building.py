@@ -15,6 +15,7 @@ from minitrain.engine.scheduling import PipelinePlan
 from minitrain.engine.token_blocks import BlockGradients
 from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
+from minitrain.nn.experts import mixtures_in
 from minitrain.optim.optimizer import Rule
 from minitrain.parallel.overlap import OverlappedModel
 from minitrain.parallel.pipeline import Pipeline
@@ -100,8 +101,28 @@ def workload_of(
     groups: list[list[ChainLink]], rules: Mapping[str, Rule], ranks: int, options: EngineOptions
 ) -> Workload:
     """The cost formulas' inputs for a rank that holds these units, and shares them among `ranks`."""
+    mixtures = [
+        m for group in groups for link in group for m in mixtures_in(link.layer) if options.ep_size > 1
+    ]
+    in_experts = {p for mixture in mixtures for p in mixture.experts.named_parameters().values()}
+    dense = [[p for p in parameters_of(group) if p not in in_experts] for group in groups]
+    own_experts = [
+        [
+            p
+            for name, p in m.experts.named_parameters().items()
+            if int(name.split(".")[0]) < m.count // options.ep_size
+        ]
+        for m in mixtures
+    ]
+    experts = _workload(own_experts, rules, ranks // options.ep_size, options) if mixtures else None
+    return replace(_workload(dense, rules, ranks, options), experts=experts)
+
+
+def _workload(
+    units: list[list[nn.Parameter]], rules: Mapping[str, Rule], ranks: int, options: EngineOptions
+) -> Workload:
     trained = frozen = state = gathered = 0
-    for parameters in map(parameters_of, groups):
+    for parameters in units:
         optimizers = {p: rules[p.name].optimizer for p in parameters if not p.frozen}
         size = sum(p.size for p in optimizers)
         trained += size

@@ -1,6 +1,6 @@
 """What each stage should cost a rank, in theory (Rajbhandari et al., 2020, section 5)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 STORAGE_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -23,6 +23,12 @@ class Workload:
     exact: bool = False
     frozen: float = 0  # Further parameters, without gradients or optimiser state.
     gathered: float = 0  # Elements of gradients, weights and state that an update of whole tensors needs.
+    # Under expert parallelism, the rank's own experts are counted here and not above: fewer ranks share them.
+    experts: "Workload | None" = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.experts, dict):  # As summary.json has it.
+            object.__setattr__(self, "experts", Workload(**self.experts))
 
 
 def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
@@ -42,6 +48,8 @@ def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
     total["parameters"] += master_copy * work.frozen / work.ranks
     if work.exact and "gradients" not in SHARDED[stage]:
         total["gradients"] += stored * work.parameters / work.ranks  # The accumulator of the ordered sum.
+    if work.experts:
+        total = {kind: total[kind] + size for kind, size in model_state_bytes(stage, work.experts).items()}
     return total
 
 
@@ -75,6 +83,19 @@ def bytes_sent_per_step(stage: str, work: Workload) -> float:
     return moved * (work.ranks - 1) / work.ranks
 
 
+def expert_replica_bytes(stage: str, work: Workload) -> float:
+    """Per step, among the ranks that hold the same experts. Those run the micro-batches of X replicas each round."""
+    if work.experts is None:
+        return 0
+    ep_size = work.ranks // work.experts.ranks
+    return bytes_sent_per_step(stage, replace(work.experts, rounds=work.rounds * ep_size))
+
+
+def expert_bytes(rows: float, ep_size: int, precision: str, recompute: bool = False) -> float:
+    """For `rows` = k·tokens·width elements under an even load. They go there and back in each pass."""
+    return 2 * (2 + recompute) * (ep_size - 1) / ep_size * rows * STORAGE_BYTES[precision]
+
+
 def communication_seconds(stage: str, work: Workload, units: int, bandwidth: float, latency: float) -> float:
     """The α–β model: in each pass a rank sends N − 1 messages a unit, and each costs α + bytes/bandwidth."""
     messages = passes_per_step(stage, work) * units * (work.ranks - 1)
@@ -93,3 +114,9 @@ def ring_bytes(keys_and_values: float, blocks: int, precision: str, recompute: b
 def bubble_share(stages: int, rounds: int) -> float:
     """How much of a step a pipeline of equal stages waits: it takes P − 1 passes to fill, and as many to drain."""
     return (stages - 1) / (rounds + stages - 1)
+
+
+def ideal_bubble(schedule: str, ranks: int, virtual_stages: int, rounds: int) -> float | None:
+    """If F, B and W all take the same time. None for a schedule of one's own."""
+    shorter = {"gpipe": 1, "1f1b": 1, "interleaved": virtual_stages, "zb-h1": 3}.get(schedule)
+    return None if shorter is None else bubble_share(ranks, rounds * shorter)

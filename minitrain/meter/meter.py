@@ -70,7 +70,7 @@ class Meter:
         self._change("transient", 0)
 
     def span(
-        self, name: str, category: str, details: dict[str, int] | None = None
+        self, name: str, category: str, details: dict[str, Any] | None = None
     ) -> AbstractContextManager[object]:
         """Put a `with` block on the timeline, if one is being recorded. The block may fill in `details`."""
         if self.events is None:
@@ -87,7 +87,7 @@ class Meter:
 
     @contextmanager
     def _span(
-        self, events: list[dict[str, Any]], name: str, category: str, details: dict[str, int]
+        self, events: list[dict[str, Any]], name: str, category: str, details: dict[str, Any]
     ) -> Iterator[None]:
         start = self._microseconds()
         yield

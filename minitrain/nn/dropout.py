@@ -11,10 +11,9 @@ from minitrain.randomness import uniform_at
 
 
 class Dropout(Layer):
-    share = (
-        0,
-        1,
-    )  # (i, n) if x has only the i-th of n equal shares of the features, as on a tensor-parallel rank.
+    is_tokenwise = True
+    # (i, n) if x has only the i-th of n equal shares of the features, as on a tensor-parallel rank.
+    share = (0, 1)
 
     def __init__(self, rate: float) -> None:
         if not 0 <= rate < 1:

@@ -16,7 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from minitrain.meter.meter import KINDS
-from minitrain.report.mesh_spans import BUBBLE, RING, TENSOR
+from minitrain.nn.arrays import Array
+from minitrain.report.mesh_spans import BUBBLE, TENSOR, WITHIN_PASSES
 from minitrain.report.recorded_run import Points, RecordedRun
 from minitrain.report.traced_step import COMPUTE, Span, TracedStep
 
@@ -40,7 +41,7 @@ COLOURS = {
     "context": "#e0245e",
     "experts": "#b5a400",
     "expert_replicas": "#6b4f00",
-    RING: "#e0245e",
+    "shift": "#e0245e",
     TENSOR: "#8c2f6b",
     BUBBLE: "#dfe2e6",
 }
@@ -52,7 +53,7 @@ LABELS = {name: name.replace("_", "-") for name in COLOURS} | {
     "context": "round the context ring",
     "experts": "to and from experts",
     "expert_replicas": "between the experts' replicas",
-    RING: "ring hops",
+    "shift": "ring hops",
     TENSOR: "tensor-parallel sums",
     BUBBLE: "bubble",
 }
@@ -66,6 +67,7 @@ STYLE: Any = {
     "svg.hashsalt": "minitrain",  # The same runs give the same page.
 }
 MOST_RANKS_DRAWN = 16
+_MOST_LOADS_DRAWN = 200
 _MOST_POINTS = 500
 _DASH = 5  # In line widths.
 
@@ -125,6 +127,16 @@ def draw_memory(axes: Axes, step: TracedStep, most_bytes: float) -> None:
     axes.tick_params(axis="x", length=0, pad=7)
 
 
+def draw_load(axes: Axes, load: Array) -> None:
+    """`load` has a row for each step: its number, and then each expert's tokens. Long runs are added up in groups."""
+    groups = np.array_split(load, min(len(load), _MOST_LOADS_DRAWN))
+    tokens = np.array([group[:, 1:].sum(axis=0) for group in groups])
+    shares = 100 * tokens / np.maximum(tokens.sum(axis=1, keepdims=True), 1)
+    edges = [load[0, 0] - 1, *(group[-1, 0] for group in groups)]
+    axes.stackplot(edges, np.vstack([shares[:1], shares]).T, colors=RUN_COLOURS, step="pre", linewidth=0)
+    axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 100), xlabel="step", ylabel="% of tokens")
+
+
 def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
     """A row for each rank. With --overlap, the row's lower half is the communicating thread."""
     ranks = range(min(step.ranks, MOST_RANKS_DRAWN))
@@ -137,7 +149,7 @@ def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
             )
     for (rank, in_background, activity), intervals in bars.items():
         top = rank - 0.4 + height * in_background
-        if activity in (TENSOR, RING):  # These lie within the passes, which should still show.
+        if activity in WITHIN_PASSES:  # These lie within the passes, which should still show.
             axes.broken_barh(
                 intervals,
                 (top + height * 0.7, height * 0.3),

@@ -1,22 +1,29 @@
 """What a traced step's collectives mean on a mesh: the trace names the call, and its place tells the purpose."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import replace
 
+from minitrain.report.model_map import Layout
 from minitrain.report.traced_step import COLLECTIVES, COMPUTE, Span, TracedStep
 
-TENSOR, BUBBLE, RING = "tensor", "bubble", "shift"
+TENSOR, BUBBLE = "tensor", "bubble"
+WITHIN_PASSES = TENSOR, "context", "experts"
 _PASSES = ("forward", "backward")
 
 
 def on_mesh(step: TracedStep, tp_size: int, pp_size: int) -> TracedStep:
+    if any(span.activity == TENSOR for span in step.spans):  # Older traces do not name the axis.
+        tp_size = 1
     spans = [span for rank in range(step.ranks) for span in _of_rank(step, rank, tp_size, pp_size)]
     return replace(step, spans=spans)
 
 
-def activities(any_mesh: bool, any_ring: bool) -> tuple[str, ...]:
+def activities(layouts: Iterable[Layout | None]) -> tuple[str, ...]:
     """What a timeline's legend lists."""
-    return *COMPUTE, *COLLECTIVES, *((TENSOR, BUBBLE) if any_mesh else ()), *[RING] * any_ring
+    meshes = [layout for layout in layouts if layout and layout.is_mesh]
+    axes = [axis for axis in WITHIN_PASSES if any(getattr(mesh, axis) > 1 for mesh in meshes)]
+    return *COMPUTE, *COLLECTIVES, *axes, *[BUBBLE] * any(mesh.pipeline > 1 for mesh in meshes)
 
 
 def bubble_share(step: TracedStep) -> float:
@@ -35,8 +42,7 @@ def _of_rank(step: TracedStep, rank: int, tp_size: int, pp_size: int) -> list[Sp
     for span in own:
         latest = bisect_right(starts, span.start) - 1
         in_a_pass = span.activity not in _PASSES and latest >= 0 and span.start < passes[latest].end
-        is_tensor_sum = span.activity != RING and (in_a_pass or span.activity == "all_to_all")
-        if tp_size > 1 and not span.in_background and is_tensor_sum:
+        if tp_size > 1 and not span.in_background and (in_a_pass or span.activity == "all_to_all"):
             span = replace(span, activity=TENSOR)
         elif span.activity == "send_receive":
             span = replace(span, activity=BUBBLE)

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from minitrain.train.reporting.mesh_summary import layer_range, mesh_label, replicated_names, token_ranges
+from minitrain.train.reporting.mesh_summary import (
+    expert_range,
+    layer_range,
+    mesh_label,
+    replicated_names,
+    token_ranges,
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Layout:
     stages: list[PipelineStage]
     replicated: str
     window: int | None
+    expert_count: int | None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Layout":
@@ -32,8 +39,10 @@ class Layout:
             for number, s in enumerate(placement["stages"])
         ]
         sizes = {axis: int(mesh[axis]) for axis in ("data", "tensor", "pipeline", "context", "experts")}
-        window = int(config.get("context") or 0) or None
-        layout = cls(**sizes, stages=stages, replicated=replicated_names(placement), window=window)
+        window, count = (int(config.get(name) or 0) or None for name in ("context", "experts"))
+        layout = cls(
+            **sizes, stages=stages, replicated=replicated_names(placement), window=window, expert_count=count
+        )
         if (
             min(layout.parameters, *sizes.values()) < 1
             or layout.ranks_per_stage * layout.pipeline != config["ranks"]
@@ -65,3 +74,8 @@ class Layout:
 
     def tokens_of(self, rank: int) -> str:
         return token_ranges(rank // self.tensor % self.context, self.context, self.window)
+
+    def experts_of(self, rank: int) -> str:
+        return expert_range(
+            rank // (self.tensor * self.context) % self.experts, self.experts, self.expert_count
+        )

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jinja2
@@ -14,12 +15,12 @@ from minitrain import __version__
 from minitrain.errors import import_extra, printable
 from minitrain.meter import formulas
 from minitrain.meter.meter import KINDS, MODEL_STATE
-from minitrain.report.mesh_spans import RING, activities, bubble_share
+from minitrain.report.mesh_spans import activities, bubble_share
 from minitrain.report.recorded_run import RecordedRun, number
 from minitrain.report.traced_step import COLLECTIVES
 
 MARK = '<meta name="generator" content="minitrain report">'  # Tells an old report from a user's own file.
-_WIDEST_SHARED_SCALE = 10
+_WIDEST_SHARED_SCALE, _MOST_MIXTURES_DRAWN = 10, 8
 _FURTHER_GROUPS = "context", "experts", "expert_replicas"  # Only the runs that use them name them.
 
 
@@ -33,6 +34,10 @@ def render(runs: Sequence[RecordedRun]) -> str:
     entries = []
     for index, (run, name) in enumerate(zip(runs, _names(runs), strict=True)):
         entry: dict[str, Any] = {"run": run, "name": name, "colour": charts.run_colour(index)}
+        entry["loads"] = {
+            mixture: charts.as_data_url(partial(charts.draw_load, load=load), 3.0, 2.2)
+            for mixture, load in islice(run.expert_loads.items(), _MOST_MIXTURES_DRAWN)
+        }
         if step := run.traced:
             memory = partial(charts.draw_memory, step=step, most_bytes=most_bytes or step.most_bytes)
             timeline = partial(charts.draw_timeline, step=step, milliseconds=longest or step.duration)
@@ -42,7 +47,12 @@ def render(runs: Sequence[RecordedRun]) -> str:
             entry["narrow_timeline"] = charts.as_data_url(timeline, 4.0, height)
             if run.layout and run.layout.pipeline > 1 and run.costs:
                 entry["bubble"] = bubble_share(step)
-                entry["ideal_bubble"] = formulas.bubble_share(run.layout.pipeline, max(run.costs.rounds, 1))
+                entry["ideal_bubble"] = formulas.ideal_bubble(
+                    str(run.config.get("pipeline")),
+                    run.layout.pipeline,
+                    len(run.layout.stages) // run.layout.pipeline,
+                    max(run.costs.rounds, 1),
+                )
         entries.append(entry)
 
     costs = [run.costs for run in runs if run.costs]
@@ -75,8 +85,12 @@ def render(runs: Sequence[RecordedRun]) -> str:
         most_ranks_drawn=charts.MOST_RANKS_DRAWN,
         kinds=KINDS,
         model_state=MODEL_STATE,
-        collectives=(*COLLECTIVES, *(("all_to_all", "send_receive") if any_mesh else ()), *[RING] * has_ring),
-        activities=activities(any_mesh, has_ring),
+        collectives=(
+            *COLLECTIVES,
+            *(("all_to_all", "send_receive") if any_mesh else ()),
+            *["shift"] * has_ring,
+        ),
+        activities=activities(run.layout for run in runs),
     )
     return page.encode(errors="backslashreplace").decode()  # A file's name need not be valid Unicode.
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minitrain.errors import UsageError
 from minitrain.meter import formulas
 from minitrain.meter.meter import MODEL_STATE
+from minitrain.nn.arrays import Array
 from minitrain.report.mesh_spans import on_mesh
 from minitrain.report.model_map import Layout
 from minitrain.report.traced_step import TracedStep, typical_step
@@ -30,7 +33,7 @@ class Costs:
     sent: float
     rounds: int
     sent_formula: float  # For what goes to the other replicas.
-    ring_formula: float  # NaN if there is no context ring, or its formula is not known.
+    formula_by_group: dict[str, float]  # For the groups that have one.
     sent_by_group: dict[str, float]
     state_by_rank: list[float]
     most_in_flight: list[float]  # By rank.
@@ -41,10 +44,6 @@ class Costs:
     @property
     def state(self) -> float:
         return sum(self.memory[kind] for kind in MODEL_STATE)
-
-    @property
-    def formula_by_group(self) -> dict[str, float]:
-        return {"data": self.sent_formula, "context": self.ring_formula}
 
     @property
     def sent_by_collective(self) -> dict[str, float]:
@@ -61,6 +60,7 @@ class RecordedRun:
     costs: Costs | None
     traced: TracedStep | None
     layout: Layout | None  # Older folders do not say.
+    expert_loads: dict[str, Array]  # By mixture, a row per step: its number, and then each expert's tokens.
 
     @property
     def steps(self) -> int:
@@ -109,6 +109,8 @@ def read_run(folder: Path) -> RecordedRun:
         traced = typical_step(trace["traceEvents"]) if trace else None
         if traced and layout and layout.is_mesh:
             traced = on_mesh(traced, layout.tensor, layout.pipeline)
+        reading = run_folder.METRICS
+        loads = _expert_loads(folder / reading)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{folder / reading} is damaged: {error!r}") from error
     metrics = config.get("metrics", {})  # Older folders name none, and have accuracy alone.
@@ -116,12 +118,20 @@ def read_run(folder: Path) -> RecordedRun:
         raise UsageError(f"{folder / run_folder.CONFIG} is damaged: its metrics are not listed by name")
     names = ["loss", "accuracy", *metrics]
     training, test = (_curves(folder / name, names) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
-    return RecordedRun(folder, config, summary, training, test, costs, traced, layout)
+    return RecordedRun(folder, config, summary, training, test, costs, traced, layout, loads)
 
 
 def _curves(path: Path, names: list[str]) -> dict[str, Points]:
     records = run_folder.read_records(path)
     return {name: [(r["step"], number(r.get(name))) for r in records] for name in names}
+
+
+def _expert_loads(path: Path) -> dict[str, Array]:
+    rows: dict[str, list[list[float]]] = {}
+    for record in run_folder.read_records(path):
+        for mixture, tokens in record.get("expert_load", {}).items():
+            rows.setdefault(mixture, []).append([record["step"], *tokens])
+    return {mixture: np.array(load, np.int64) for mixture, load in rows.items()}
 
 
 def _costs(summary: dict[str, Any]) -> Costs:
@@ -149,7 +159,11 @@ def _costs(summary: dict[str, Any]) -> Costs:
         sent=most("bytes_sent_per_step"),
         rounds=int(work.rounds),
         sent_formula=formulas.bytes_sent_per_step(stage, work),
-        ring_formula=number(summary.get("ring_bytes_formula")),
+        formula_by_group={group: number(size) for group, size in summary.get("formula_by_group", {}).items()}
+        | {
+            "data": formulas.bytes_sent_per_step(stage, work),
+            "expert_replicas": formulas.expert_replica_bytes(stage, work),
+        },
         other_sent=most("other_bytes_per_step"),
         sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
         state_by_rank=[float(size) for size in summary["model_state_bytes"]],

@@ -18,7 +18,6 @@ def write_picture(runs: Sequence[RecordedRun], titles: Sequence[str], path: Path
     """The runs are finished and traced, and differ only in how they were spread."""
     steps = [run.traced for run in runs if run.traced]
     on_meshes = any(run.layout and run.layout.is_mesh for run in runs)
-    any_ring = any(run.layout and run.layout.context > 1 for run in runs)
     with matplotlib.rc_context(charts.STYLE | {"font.size": 10}):
         figure = Figure(
             (2.35 * len(runs), 5.9 + on_meshes), layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06)
@@ -40,9 +39,10 @@ def write_picture(runs: Sequence[RecordedRun], titles: Sequence[str], path: Path
                 0.5, 1.02, f"{facts}weights {run.weights_hash[:10]}", ha="center", transform=memory.transAxes
             )
             memory.set_ylabel("MB on one rank, through a step" if memory is memory_row[0] else "")
-        for part, names in ((upper, KINDS), (lower, activities(on_meshes, any_ring))):
+        for part, names in ((upper, KINDS), (lower, activities(run.layout for run in runs))):
             patches = [Patch(color=charts.COLOURS[name], label=charts.LABELS[name]) for name in names]
+            columns = len(names) if len(names) <= 2 * len(runs) else -(-len(names) // 2)
             part.legend(
-                handles=patches, loc="outside lower center", ncols=len(names), frameon=False, handlelength=1
+                handles=patches, loc="outside lower center", ncols=columns, frameon=False, handlelength=1
             )
         figure.savefig(path, dpi=180)

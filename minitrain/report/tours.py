@@ -9,7 +9,7 @@ from minitrain.recipes.catalogue import recipe_settings
 # Many units of one size, so that no single one sets the peak. The recipe's own rate is too high for them.
 _HIDDEN, _LR = (512,) * 8, 0.001
 _STAGES = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
-_WINDOWS, _HEAD_WIDTH, _BLOCK, _MOST_GPT_RANKS = 3, 32, 16, 8
+_WINDOWS, _HEAD_WIDTH, _MOST_GPT_RANKS = 3, 32, 8
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,36 @@ def gpt_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> T
     flags = f"--recipe gpt --steps {steps or 10} --test-samples 48"
     if ranks != 4:
         flags += f" --layers {max(ranks, 4)} --heads {heads} --width {heads * _HEAD_WIDTH}"
-        flags += f" --batch-size {ranks * _WINDOWS} --context {ranks * _BLOCK}"
-    flags += f" --exact --micro-batch-size {_WINDOWS} --slices {heads} --context-blocks {ranks}"
+        flags += f" --batch-size {ranks * _WINDOWS}"
+    flags += f" --exact --micro-batch-size {_WINDOWS} --slices {heads}"
     stops = [
         Stop("ddp", "DDP", "ddp", ranks),
         Stop("zero3", "ZeRO-3", "zero3", ranks),
         Stop("tp", "Tensor", "ddp", ranks, f"--tp-size {ranks}"),
         Stop("pp", "Pipeline", "ddp", ranks, f"--pp-size {ranks}"),
-        Stop("cp", "Context", "ddp", ranks, f"--cp-size {ranks}"),
-        Stop("all", "DP × TP × PP", "zero3", 8, "--tp-size 2 --pp-size 2"),
+        Stop("all", "All three", "zero3", 8, "--tp-size 2 --pp-size 2"),
     ]
-    return Tour("A GPT", "the bundled text", steps or 10, flags, stops, "All six runs")
+    return Tour("A GPT", "the bundled text", steps or 10, flags, stops, "All five runs")
 
 
-TOURS = {"mlp": mlp_tour, "gpt": gpt_tour}
+def llama_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> Tour:
+    """A mixture of experts on long windows, and at the end all five kinds of parallelism at once."""
+    if hidden:
+        raise UsageError("--hidden does not apply to the llama recipe")
+    if ranks not in (2, 4, 8):
+        raise UsageError("the Llama's tour takes 2, 4 or 8 ranks; `minitrain plan` shows any number")
+    flags = (
+        f"--recipe llama --layers 2 --width 64 --heads 4 --kv-heads 2 --context 256 --experts {max(ranks, 4)}"
+    )
+    flags += f" --batch-size {ranks} --steps {steps or 10} --test-samples 8"
+    flags += f" --exact --micro-batch-size 1 --slices 2 --context-blocks {ranks}"
+    stops = [
+        Stop("ddp", "DDP", "ddp", ranks),
+        Stop("cp", "Context", "ddp", ranks, f"--cp-size {ranks}"),
+        Stop("ep", "Experts", "ddp", ranks, f"--ep-size {ranks}"),
+        Stop("all", "All five", "zero3", 16, "--tp-size 2 --pp-size 2 --cp-size 2 --ep-size 2"),
+    ]
+    return Tour("A Llama with experts", "the bundled text", steps or 10, flags, stops, "All four runs")
+
+
+TOURS = {"mlp": mlp_tour, "gpt": gpt_tour, "llama": llama_tour}

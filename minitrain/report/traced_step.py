@@ -15,7 +15,7 @@ COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 @dataclass(frozen=True)
 class Span:
     rank: int
-    activity: str  # One of COMPUTE, or a collective's name.
+    activity: str  # One of COMPUTE, a collective's name, or the axis of the mesh along which it ran.
     start: float  # In milliseconds, from when the first rank began the step.
     duration: float
     in_background: bool  # On the thread of --overlap.
@@ -90,7 +90,9 @@ def typical_step(events: list[dict[str, Any]]) -> TracedStep | None:
 
 
 def _activity(event: dict[str, Any]) -> str:
-    return str(event["name"] if event["cat"] == "collective" else event["cat"])
+    if event["cat"] != "collective":
+        return str(event["cat"])
+    return str(event.get("args", {}).get("axis", event["name"]))
 
 
 def _moments(

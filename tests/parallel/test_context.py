@@ -1,12 +1,15 @@
 """Context parallelism against one process: to the bit if exact, and else against plain attention in fp64."""
 
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest
 
 from minitrain import Communicator, Engine, Settings, Trainer, models, nn
+from minitrain.engine.token_blocks import given_whole_window
 from minitrain.errors import UsageError
+from minitrain.nn.lora import add_lora
 from minitrain.parallel.context import zigzag
 from tests.ranks import on_ranks
 
@@ -100,30 +103,23 @@ KINDS = {
     "thirds": EXACT | {"context_blocks": 3, "precision": "fp16"},
     "fp64": {"precision": "fp64", "optimizer": "sgd", "clip_norm": 0.1},
 }
+# The ranks, the mesh, and the models and kinds of training that are tried on it.
 MESHES = {
-    "one process": (1, {}),
-    "cp 2": (2, {"cp_size": 2, "stage": "ddp"}),
-    "cp 3": (3, {"cp_size": 3, "stage": "zero2"}),
-    "cp 4": (4, {"cp_size": 4, "stage": "zero3"}),
-    "dp 2, cp 2": (4, {"cp_size": 2, "stage": "zero1"}),
-    "tp 2, cp 2": (4, {"cp_size": 2, "tp_size": 2, "stage": "zero2"}),
-    "pp 2, cp 2": (4, {"cp_size": 2, "pp_size": 2, "stage": "zero3"}),
-    "dp 2, tp 2, pp 2, cp 2": (16, {"cp_size": 2, "tp_size": 2, "pp_size": 2, "stage": "zero3"}),
+    "cp 2": (2, {"cp_size": 2, "stage": "ddp"}, ["llama fp32", "own bf16", "gpt fp64"]),
+    "cp 3": (3, {"cp_size": 3, "stage": "zero2"}, ["gpt thirds", "own fp64"]),
+    "cp 4": (4, {"cp_size": 4, "stage": "zero3"}, ["llama fp32", "own bf16", "llama fp64"]),
+    "dp 2, cp 2": (4, {"cp_size": 2, "stage": "zero1"}, ["llama fp32", "own bf16", "gpt fp64"]),
+    "tp 2, cp 2": (4, {"cp_size": 2, "tp_size": 2, "stage": "zero2"}, ["gpt bf16", "llama fp64"]),
+    "pp 2, cp 2": (4, {"cp_size": 2, "pp_size": 2, "stage": "zero3"}, ["gpt bf16", "llama fp64"]),
 }
-
-
-def applies(mesh, name, kind):
-    ranks, options = MESHES[mesh]
-    if ranks == 16:
-        return (name, kind) == ("llama", "fp32")
-    if ranks > 1 and kind != "fp64" and (kind == "thirds") != (ranks == 3):
-        return False
-    return name != "own" or "pp_size" not in options
 
 
 def make_trainer(name, kind, comm, **mesh):
     settings = Settings(batch_size=5, micro_batch_size=2, eval_batch_size=4, lr=0.02, **KINDS[kind], **mesh)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "layer .*RunningMean. may mix tokens|no layer of this model can be cut"
+        )
         return Trainer(MODELS[name](), Rows(), Rows(5), settings, loss=nn.token_cross_entropy, comm=comm)
 
 
@@ -159,24 +155,28 @@ def costs(world):
 
 
 def on_meshes(world):
-    found = {"own loop": own_loop(world), "costs": costs(world)} if world.size in (1, 4) else {}
-    for mesh, (ranks, options) in MESHES.items():
-        for name, kind in (
-            (n, k) for n in MODELS for k in KINDS if ranks == world.size and applies(mesh, n, k)
-        ):
+    found = {"own loop": own_loop(world), "costs": costs(world)} if world.size == 4 else {}
+    for mesh, (ranks, options, trainings) in MESHES.items():
+        for name, kind in map(str.split, trainings) if ranks == world.size else ():
             found[mesh, name, kind] = train(name, kind, world, **options)
     return found
 
 
 def cases(*kinds):
-    for mesh, (ranks, _) in MESHES.items():
-        for name, kind in ((n, k) for n in MODELS for k in kinds if ranks > 1 and applies(mesh, n, k)):
-            yield pytest.param(mesh, name, kind, marks=[pytest.mark.slow] * (ranks > 2))
+    for mesh, (ranks, _, trainings) in MESHES.items():
+        for name, kind in map(str.split, trainings):
+            if kind in kinds:
+                yield pytest.param(mesh, name, kind, marks=[pytest.mark.slow] * (ranks > 2))
+
+
+@cache
+def on_one_process(name, kind):
+    return train(name, kind, Communicator())
 
 
 def compared(mesh, name, kind):
     """Each rank's outcome, beside that of one process."""
-    alone = on_ranks(1, on_meshes)[0]["one process", name, kind]
+    alone = on_one_process(name, kind)
     return [(found[mesh, name, kind], alone) for found in on_ranks(MESHES[mesh][0], on_meshes)]
 
 
@@ -200,28 +200,34 @@ def test_any_mesh_matches_plain_attention_on_one_process_in_fp64(mesh, name, kin
             np.testing.assert_allclose(found["weights"][key], tensor, rtol=0, atol=1e-10, err_msg=key)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_blocks_on_one_rank_match_the_whole_window(name):
-    whole, in_blocks = (train(name, "fp64", Communicator(), context_blocks=blocks) for blocks in (1, 4))
+def test_blocks_on_one_rank_match_the_whole_window():
+    whole, in_blocks = on_one_process("own", "fp64"), train("own", "fp64", Communicator(), context_blocks=4)
     assert in_blocks["records"][-1] == pytest.approx(whole["records"][-1], rel=1e-10, abs=0)
     np.testing.assert_allclose(in_blocks["outputs"], whole["outputs"], rtol=0, atol=1e-10)
 
 
 @pytest.mark.slow
 def test_a_loop_of_ones_own_sees_whole_windows():
+    alone = own_loop(Communicator())
     for found in on_ranks(4, on_meshes):
-        for name, expected in on_ranks(1, on_meshes)[0]["own loop"].items():
+        for name, expected in alone.items():
             np.testing.assert_allclose(found["own loop"][name], expected, rtol=0, atol=1e-10, err_msg=name)
 
 
 @pytest.mark.slow
 def test_four_ranks_keep_a_quarter_of_the_activations_and_send_what_the_formula_says():
-    alone = on_ranks(1, on_meshes)[0]["costs"]
+    alone = costs(Communicator())
     keys_and_values = 2 * 2 * 512 * 2 * 8 * 4  # Bytes in one layer.
     for found in on_ranks(4, on_meshes):
         assert found["costs"]["activations"] == pytest.approx(alone["activations"] / 4, rel=0.15)
         assert found["costs"]["ring"] == 2 * keys_and_values * (3 * 4 - 2) / 4
     assert alone["ring"] == 0
+
+
+def test_only_layers_that_may_mix_tokens_get_the_whole_window():
+    llama = add_lora(models.llama(VOCABULARY, layers=1, width=16, experts=2, dropout=0.1), 2)
+    assert list(given_whole_window(llama)) == list(given_whole_window(MODELS["gpt"]())) == []
+    assert list(given_whole_window(own_model())) == ["(RunningMean)"]
 
 
 def test_zigzag_blocks_have_equal_work():

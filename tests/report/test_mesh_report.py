@@ -39,7 +39,7 @@ def test_the_page_shows_who_holds_what_and_what_each_group_sends(folder):
     for group in ("pipeline", "tensor"):
         sent = max(rank[group] for rank in summary["bytes_sent_by_group"])
         assert [row[-2] for row in page.rows if row[:1] == [charts.LABELS[group]]] == [f"{sent / 1e6:.2f}"]
-    assert "(P − 1)/(m + P − 1) = 25%" in page.text and "held 2, 1 of 3 micro-batches" in page.text
+    assert "a core each it would be 25%" in page.text and "held 2, 1 of 3 micro-batches" in page.text
 
 
 def test_the_timeline_has_the_schedule(folder):
@@ -79,8 +79,7 @@ def test_layers_names_stay_text(folder):
 def test_every_mesh_of_the_gpts_tour_fits_its_model(ranks, capsys):
     tour = gpt_tour(ranks, None, None)
     flags = tour.flags.replace("--steps 10 --test-samples 48", "--vocabulary 9")
-    flags = flags.partition(" --context-blocks")[0]
-    for stop in (stop for stop in tour.stops[2:] if stop.name != "cp"):
+    for stop in tour.stops[2:]:
         assert main(f"plan {flags} {stop.flags} --ranks {stop.ranks}".split()) == 0, capsys.readouterr().err
 
 
@@ -89,12 +88,12 @@ def test_the_gpts_tour_has_one_hash_and_each_groups_traffic(capsys):
     assert main(["tour", "--recipe", "gpt", "--ranks", "2", "--steps", "1", "--out", "tour"]) == 0
     out = capsys.readouterr().out
     rows = [line.split() for line in out.splitlines() if " ddp " in line or " zero3 " in line]
-    assert [" ".join(row[:-9]) for row in rows] == [
-        *("DP 2 ddp", "DP 2 zero3", "TP 2 ddp", "PP 2 ddp", "CP 2 ddp", "DP 2 × TP 2 × PP 2 zero3")
+    assert [" ".join(row[:-8]) for row in rows] == [
+        *("DP 2 ddp", "DP 2 zero3", "TP 2 ddp", "PP 2 ddp", "DP 2 × TP 2 × PP 2 zero3")
     ]
-    sends = [[float(cell) > 0 for cell in row[-7:-3]] for row in rows]
-    assert sends == [[1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, 1], [1, 1, 1, 0]]
-    assert len({row[-1] for row in rows}) == 1 and "All six runs ended with the same weights" in out
+    sends = [[float(cell) > 0 for cell in row[-6:-3]] for row in rows]
+    assert sends == [[1, 0, 0], [1, 0, 0], [0, 0, 1], [0, 1, 0], [1, 1, 1]]
+    assert len({row[-1] for row in rows}) == 1 and "All five runs ended with the same weights" in out
     with Image.open("tour/tour.png") as picture:
         colours = {f"#{r:02x}{g:02x}{b:02x}" for _, (r, g, b) in picture.convert("RGB").getcolors(1 << 20)}
     assert colours >= {charts.COLOURS[TENSOR], charts.COLOURS[BUBBLE]}

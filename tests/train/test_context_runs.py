@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from minitrain.cli.main import main
+from minitrain.meter.formulas import Workload, model_state_bytes
 from tests.jobs import Job, outcome, run_job, steps_logged
 
 pytestmark = pytest.mark.slow
@@ -30,10 +31,8 @@ def test_a_run_shows_its_tokens_and_its_ring_and_resumes_on_one_process():
     summary = json.loads(Path("ring/summary.json").read_text())
     # 2 layers, 5 windows of 16 tokens, a key and a value of 4 columns per rank, 4 bytes; 3·3 + 4 hops of a quarter.
     expected = 2 * 5 * 16 * 8 * 4 * 13 / 4
-    assert summary["ring_bytes_formula"] == expected
-    assert [sent["context"] for sent in summary["bytes_sent_by_group"]] == [
-        pytest.approx(expected, rel=0.02)
-    ] * 4
+    assert summary["formula_by_group"] == {"context": expected}
+    assert [sent["context"]["shift"]["bytes_sent"] for sent in summary["traffic_by_group"]] == [expected] * 4
     assert re.search(r"round the context ring +0\.017 +0\.017", printed)
 
     assert main(["report", "ring", "--out", "ring.html"]) == 0
@@ -44,6 +43,24 @@ def test_a_run_shows_its_tokens_and_its_ring_and_resumes_on_one_process():
     train(1, f"{EXACT} --train-steps 4 --out alone")
     resumed, unbroken = outcome("ring"), outcome("alone")
     assert (resumed["hash"], resumed["metrics"]) == (unbroken["hash"], unbroken["metrics"])
+
+
+def test_a_run_with_experts_and_virtual_stages_is_reported_beside_its_formulas():
+    mesh = "--experts 4 --ep-size 2 --pp-size 2 --pipeline interleaved --micro-batch-size 1 --batch-size 8"
+    printed = train(4, f"{LLAMA} --layers 4 --train-steps 2 --test-samples 4 {mesh} --trace --out run")
+    assert "Expert rank 1: experts 2–3" in printed and "Pipeline stage 2, on pipeline rank 0" in printed
+    assert "is at least 11% of a step" in printed  # (P − 1)/(m·V + P − 1)
+    summary = json.loads(Path("run/summary.json").read_text())
+    formula = model_state_bytes("zero3", Workload(**summary["workload"]))
+    assert max(summary["model_state_bytes"]) == pytest.approx(sum(formula.values()), rel=0.01)
+    most = max(sent["experts"] for sent in summary["bytes_sent_by_group"])
+    assert most == pytest.approx(
+        summary["formula_by_group"]["experts"], rel=0.2
+    )  # The load is not quite even.
+
+    assert main(["report", "run", "--out", "run.html"]) == 0
+    page = Path("run.html").read_text()
+    assert "experts 0–1" in page and page.count("Each expert’s share of the tokens") == 4
 
 
 FAILING = """

@@ -9,7 +9,13 @@ from minitrain.comm.supervision.mpi_init import under_mpirun
 from minitrain.errors import printable
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.reporting.measurements import Measurements
-from minitrain.train.reporting.mesh_summary import layer_range, mesh_label, replicated_names, token_ranges
+from minitrain.train.reporting.mesh_summary import (
+    expert_range,
+    layer_range,
+    mesh_label,
+    replicated_names,
+    token_ranges,
+)
 from minitrain.train.reporting.summary_table import cost_table, remarks
 from minitrain.train.settings import Settings
 
@@ -40,8 +46,8 @@ class Display(Callback):
             f"minitrain {settings.stage} on {ranks} rank{'s' * (ranks > 1)}: {settings.recipe or 'a model'} with "
             f"{config['parameters']:,} parameters{units}"
         )
-        if config["mesh"]["data"] < ranks:
-            self._show_placement(config["mesh"], config["placement"], config["context"])
+        if config["mesh"]["data"] < ranks or "experts" in config["mesh"]:
+            self._show_placement(config)
         if "data_description" in config:
             self.say(f"Data: {config['data_description']}")
         self.say("Settings: " + ", ".join(f"{name} {config[name]}" for name in shown))
@@ -92,15 +98,20 @@ class Display(Callback):
             self._bar.close()
         self._bar = None
 
-    def _show_placement(self, mesh: dict[str, int], placement: dict[str, Any], window: int | None) -> None:
+    def _show_placement(self, config: dict[str, Any]) -> None:
+        mesh, placement, window = config["mesh"], config["placement"], config["context"]
         self.say(f"Mesh: {mesh_label(mesh)}")
         for number, stage in enumerate(placement["stages"]):
             holder = f"Pipeline stage {number}" if mesh["pipeline"] > 1 else "All layers"
+            holder += f", on pipeline rank {stage['rank']}" * (len(placement["stages"]) > mesh["pipeline"])
             self.say(
                 f"  {holder}: {layer_range(stage['layers'])}, {stage['parameters']:,} parameters per rank before ZeRO"
+                + " and expert parallelism" * ("experts" in mesh)
             )
         for rank in range(mesh.get("context", 0)):
             self.say(f"  Context rank {rank}: {token_ranges(rank, mesh['context'], window)} of each window")
+        for rank in range(mesh.get("experts", 0)):
+            self.say(f"  Expert rank {rank}: {expert_range(rank, mesh['experts'], config['experts'])}")
         if mesh["tensor"] > 1:
             self.say(f"  Replicated, not split: {replicated_names(placement)}")
 

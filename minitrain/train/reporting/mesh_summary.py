@@ -23,6 +23,13 @@ def token_ranges(context_rank: int, cp_size: int, window: int | None) -> str:
     return "tokens " + " and ".join(f"{piece * size}–{(piece + 1) * size - 1}" for piece in pieces)
 
 
+def expert_range(expert_rank: int, ep_size: int, experts: int | None) -> str:
+    if not experts:
+        return f"share {expert_rank + 1} of {ep_size} of the experts"
+    first, last = expert_rank * experts // ep_size, (expert_rank + 1) * experts // ep_size - 1
+    return f"expert {first}" if first == last else f"experts {first}–{last}"
+
+
 def layer_range(layers: Sequence[str]) -> str:
     return layers[0] if len(layers) == 1 else f"{layers[0]} to {layers[-1]}"
 

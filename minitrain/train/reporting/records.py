@@ -11,8 +11,8 @@ from minitrain.comm.supervision.mpi_library import library_name
 from minitrain.train import from_settings
 from minitrain.train.callbacks import Record, Training
 from minitrain.train.reporting.measurements import Measurements
-from minitrain.train.reporting.ring_formula import ring_bytes_per_step
 from minitrain.train.reporting.torch_layouts import layouts_record
+from minitrain.train.reporting.traffic_formulas import formula_by_group
 
 
 def config_of(trainer: Training) -> dict[str, Any]:
@@ -60,8 +60,8 @@ def summary_of(trainer: Training, evaluations: list[Record], measurements: Measu
             replace(engine.workload, rounds=from_settings.rounds(settings, trainer.comm.size))
         ),
     }
-    if (ring := ring_bytes_per_step(trainer)) is not None:
-        summary["ring_bytes_formula"] = ring
+    if settings.cp_size * settings.ep_size > 1:
+        summary["formula_by_group"] = formula_by_group(trainer)
     by_rank = engine.bookkeeping.all_gather_objects(measurements.of_this_rank())
     return summary | {name: [rank[name] for rank in by_rank] for name in by_rank[0]}
 

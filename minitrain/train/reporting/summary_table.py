@@ -3,7 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from minitrain.meter.formulas import Workload, bubble_share, bytes_sent_per_step, model_state_bytes
+from minitrain.engine.scheduling import schedule_name
+from minitrain.meter.formulas import (
+    Workload,
+    bytes_sent_per_step,
+    expert_replica_bytes,
+    ideal_bubble,
+    model_state_bytes,
+)
 from minitrain.train.settings import Settings
 
 _ROWS = {
@@ -38,8 +45,8 @@ def cost_table(summary: dict[str, Any]) -> str:
     own, plain, rows = _formulas(stage, work), replace(work, exact=False), dict(_ROWS)
     if mesh["data"] < summary["ranks"] or "experts" in mesh:
         own["data"] = own.pop("bytes_sent_per_step")
-        plain = replace(plain, parameters=summary["parameters"], ranks=summary["ranks"])
-        own |= {"context": summary["ring_bytes_formula"]} if "ring_bytes_formula" in summary else {}
+        plain = replace(plain, parameters=summary["parameters"], ranks=summary["ranks"], experts=None)
+        own |= summary.get("formula_by_group", {}) | {"expert_replicas": expert_replica_bytes(stage, work)}
         shown = [group for group in _GROUP_ROWS if mesh.get(group, 1) > 1 or measured.get(group)]
         rows |= {group: _GROUP_ROWS[group] for group in shown}
         if "context" in mesh:
@@ -87,10 +94,15 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
         )
     if stages > 1:
         held = ", ".join(f"{count:g}" for count in summary["most_in_flight"][:: summary["ranks"] // stages])
+        schedule = schedule_name(settings.pipeline)
+        bubble = ideal_bubble(schedule, stages, settings.virtual_stages or 2, work.rounds)
+        bound = "would be, with F, B and W of equal length," if schedule == "zb-h1" else "is at least"
         lines.append(
-            f"Under {settings.pipeline} the pipeline stages held {held} of {work.rounds} micro-batch(es) at once. "
-            f"The bubble, or idle time, is at least {bubble_share(stages, work.rounds):.0%} of a step."
+            f"Under {schedule} the pipeline stages held {held} of {work.rounds} micro-batch(es) at once."
+            + ("" if bubble is None else f" The bubble, or idle time, {bound} {bubble:.0%} of a step.")
         )
+    if "experts" in summary.get("formula_by_group", ()):
+        lines.append("The formula for the experts' traffic is for an even load.")
     if skipped := summary["skipped_steps"]:
         lines.append(
             f"{skipped:,} of {summary['steps']:,} steps were skipped: the loss or its gradient was not finite."
