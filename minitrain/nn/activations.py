@@ -2,10 +2,9 @@
 
 import math
 
-import numpy as np
-
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.kernels.gelu import gelu_and_slope
+from minitrain.nn.kernels.swiglu import swiglu_and_slopes
 from minitrain.nn.layer import Context, Layer, SplitRule
 
 
@@ -48,26 +47,19 @@ class SwiGLU(Layer):
     is_tokenwise = True
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
-        """y = silu(gate) · up, with silu(g) = g·s and s = sigmoid(g). The cache is x."""
-        gate, up = np.split(x, 2, axis=-1)
-        return gate * sigmoid(gate) * up, x
+        """y = silu(gate) · up, with silu(g) = g·s and s = sigmoid(g), whose slope is s(1 − s).
+
+        The cache is the two slopes, (…, 2, F), which share most of y's work:
+
+        ∂y/∂gate = up · (s + silu(gate)·(1 − s))
+        ∂y/∂up   = silu(gate)
+        """
+        return swiglu_and_slopes(x)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
-        """The sigmoid's slope is s(1 − s), so:
-
-        dgate = dy · up · (s + silu(gate)·(1 − s))
-        dup   = dy · silu(gate)
-        """
-        gate, up = np.split(cache, 2, axis=-1)
-        s = sigmoid(gate)
-        silu = gate * s
-        return np.concatenate([dy * up * (s + silu * (1 - s)), dy * silu], axis=-1)
+        """dx = [dy · ∂y/∂gate | dy · ∂y/∂up]."""
+        dx: Array = dy[..., None, :] * cache
+        return dx.reshape(*dy.shape[:-1], 2 * dy.shape[-1])
 
     def split_rule(self) -> SplitRule:
         return SplitRule(parts=2)
-
-
-def sigmoid(x: Array) -> Array:
-    with np.errstate(over="ignore"):  # Far to the left exp is infinite, and the result is rightly 0.
-        y: Array = 1 / (1 + np.exp(-x))
-    return y

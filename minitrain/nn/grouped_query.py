@@ -7,11 +7,11 @@ cache H/G times smaller. The attention itself is that of attention.py.
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.attention import CausalAttention, merge_heads, split_heads
+from minitrain.nn.attention import CausalAttention
 from minitrain.nn.checks.tokens import require_grouped_heads
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.layer import Context, SplitRule
-from minitrain.nn.rotary import Scaling, frequencies, rotate
+from minitrain.nn.rotary import Scaling, cos_and_sin, rotate
 
 
 class GroupedQueryAttention(CausalAttention):
@@ -47,17 +47,17 @@ class GroupedQueryAttention(CausalAttention):
         """Turn the queries and keys by their positions, then attend. Values are not turned."""
         require_grouped_heads(x, self.heads, self.kv_heads)
         q, k, v = self._split(x)
-        angles = self._angles(context.positions, q)
-        y, cache = self.attend(rotate(q, angles), rotate(k, angles), v, context)
+        cos, sin = self._cos_and_sin(context.positions, q)
+        y, cache = self.attend(rotate(q, cos, sin), rotate(k, cos, sin), v, context)
         return y, (x, context.positions, cache)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         """dK and dV are sums over a group's heads. dQ and dK are turned back by the same angles."""
         x, positions, cache = cache
         q, k, v = self._split(x)
-        angles = self._angles(positions, q)
-        dq, dk, dv = self.attend_backward(dy, rotate(q, angles), rotate(k, angles), v, cache)
-        return self._join(rotate(dq, -angles), rotate(dk, -angles), dv)
+        cos, sin = self._cos_and_sin(positions, q)
+        dq, dk, dv = self.attend_backward(dy, rotate(q, cos, sin), rotate(k, cos, sin), v, cache)
+        return self._join(rotate(dq, cos, -sin), rotate(dk, cos, -sin), dv)
 
     def split_rule(self) -> SplitRule:
         return SplitRule(groups=self.kv_heads)
@@ -66,26 +66,27 @@ class GroupedQueryAttention(CausalAttention):
         per_group = self.heads // self.kv_heads
         self.first_head, self.heads, self.kv_heads = first * per_group, count * per_group, count
 
-    def _angles(self, positions: Array | None, q: Array) -> Array:
-        """position · ω, as (N or 1, 1, L, D/2). In float64, since float32 is too coarse for a far position."""
+    def _cos_and_sin(self, positions: Array | None, q: Array) -> tuple[Array, Array]:
+        """Each is (N or 1, 1, L, D): all heads turn alike."""
         length, depth = q.shape[2:]
         positions = np.arange(length)[None] if positions is None else positions
-        angles: Array = positions[:, None, :, None] * frequencies(depth, self.theta, self.scaling)
-        return angles
+        return cos_and_sin(positions[:, None], depth, self.theta, self.scaling, q.dtype)
 
     def _split(self, x: Array) -> tuple[Array, Array, Array]:
         """x → q (N, H, L, D), k and v (N, G, L, D)."""
-        heads = split_heads(x, self.heads + 2 * self.kv_heads)
-        q, k, v = (heads.compress(self._is(part), axis=1) for part in "qkv")
-        return q, k, v
+        groups = self._groups(x)
+        q, k, v = groups[:, :, :-2].copy(), groups[:, :, -2].copy(), groups[:, :, -1].copy()
+        return q.reshape(len(x), self.heads, *k.shape[2:]), k, v
 
     def _join(self, q: Array, k: Array, v: Array) -> Array:
         """The inverse of `_split`."""
-        heads = np.empty((len(q), self.heads + 2 * self.kv_heads, *q.shape[2:]), q.dtype)
-        heads[:, self._is("q")], heads[:, self._is("k")], heads[:, self._is("v")] = q, k, v
-        return merge_heads(heads)
+        examples, _, length, depth = q.shape
+        x = np.empty((examples, length, (self.heads + 2 * self.kv_heads) * depth), q.dtype)
+        groups = self._groups(x)
+        groups[:, :, :-2], groups[:, :, -2], groups[:, :, -1] = q.reshape(groups[:, :, :-2].shape), k, v
+        return x
 
-    def _is(self, part: str) -> Array:
-        """Which of the H + 2G blocks of D columns hold this part. With H = 4 and G = 2 they are q q k v q q k v."""
-        group = "q" * (self.heads // self.kv_heads) + "kv"
-        return np.array([letter == part for letter in group * self.kv_heads])
+    def _groups(self, x: Array) -> Array:
+        """A view of x as (N, G, H/G + 2, L, D). With H = 4 and G = 2, its columns go q q k v q q k v."""
+        per_group, depth = self.heads // self.kv_heads + 2, x.shape[2] // (self.heads + 2 * self.kv_heads)
+        return x.reshape(*x.shape[:2], self.kv_heads, per_group, depth).transpose(0, 2, 3, 1, 4)

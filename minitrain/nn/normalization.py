@@ -138,7 +138,9 @@ class RMSNorm(Layer):
         """y = γ·x̂, with x̂ = x/r and r = √(mean(x²) + eps), the root mean square."""
         x = as_floats(x, self.weight)
         rms = np.sqrt(row_dot(x, x) / x.shape[-1] + self.eps)
-        return x / rms * self.weight.data, (x, rms)
+        y = x / rms
+        y *= self.weight.data
+        return y, (x, rms)
 
     def backward(self, dy: Array, cache: Cache) -> Array:
         """With g = dy·γ: dx = (g − x̂·mean(g·x̂)) / r, whose second term is x's influence through r.
@@ -148,6 +150,8 @@ class RMSNorm(Layer):
         x, rms = cache
         normalized = x / rms
         self.weight.grad += channel_dot(dy, normalized)
-        g = dy * self.weight.data
-        dx: Array = (g - normalized * (row_dot(g, normalized) / x.shape[-1])) / rms
+        dx: Array = dy * self.weight.data  # It starts as g.
+        normalized *= row_dot(dx, normalized) / x.shape[-1]
+        dx -= normalized
+        dx /= rms
         return dx

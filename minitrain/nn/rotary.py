@@ -4,9 +4,11 @@ If a query is turned by mω and a key by nω, their product depends only on m �
 two tokens are, and the model needs no table of positions.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
-from minitrain.nn.arrays import Array
+from minitrain.nn.arrays import Array, DType
 
 # Llama 3's factor, low_freq_factor, high_freq_factor, and the context that the model was first trained on.
 Scaling = tuple[float, float, float, int]
@@ -26,12 +28,32 @@ def frequencies(depth: int, theta: float, scaling: Scaling | None = None) -> Arr
     return omega
 
 
-def rotate(x: Array, angles: Array) -> Array:
-    """(a, b) → (a cos − b sin, a sin + b cos), for x (…, D) as [a | b] and angles (…, D/2).
+def cos_and_sin(
+    positions: Array, depth: int, theta: float, scaling: Scaling | None, dtype: DType
+) -> tuple[Array, Array]:
+    """[cos | cos] and [−sin | sin] of the angles position · ω: positions (…) → two (…, D)."""
+    length = 1 << int(positions.max(initial=0)).bit_length()  # A power of two, so that few tables are made.
+    cos, sin = _tables(length, depth, theta, scaling and tuple(scaling), dtype)
+    return cos[positions], sin[positions]
+
+
+@lru_cache(maxsize=4)
+def _tables(
+    length: int, depth: int, theta: float, scaling: Scaling | None, dtype: DType
+) -> tuple[Array, Array]:
+    """The angles are in float64, since float32 is too coarse for a far position."""
+    angles = np.arange(length)[:, None] * frequencies(depth, theta, scaling)
+    cos, sin = np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+    return np.hstack([cos, cos]), np.hstack([-sin, sin])
+
+
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    """[a | b] → [a cos − b sin | b cos + a sin] = [a | b]·[cos | cos] + [b | a]·[−sin | sin], for x (…, D).
 
     Column i is paired with column i + D/2, as in Hugging Face's transformers. A rotation's transpose is its
-    inverse, so the backward pass is rotate(dy, −angles).
+    inverse, so the backward pass is rotate(dy, cos, −sin).
     """
-    a, b = np.split(x, 2, axis=-1)
-    cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
-    return np.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+    swapped = x.reshape(-1, 2, x.shape[-1] // 2).take([1, 0], axis=1).reshape(x.shape)
+    swapped *= sin
+    swapped += x * cos
+    return swapped
