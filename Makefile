@@ -33,7 +33,7 @@ lint: $(DEV) ## Check style, types and the direction of imports
 accuracy: $(INSTALLED) ## Train the recipes on real data and check their accuracy (about an hour)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 
-bench: $(VENV)/.bench ## Time all four stages beside PyTorch and JAX
+bench: $(VENV)/.bench ## Time training and sampling beside PyTorch, JAX and transformers; pick rows with ARGS="--only ..."
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-more: $(INSTALLED) ## Measure the guards, scaling, start-up and, as root, --overlap
@@ -51,6 +51,6 @@ $(DEV): always
 	@touch -r $@ $(INSTALLED)
 
 $(VENV)/.bench: $(INSTALLED)
-	@sh make/venv.sh $@ setup.cfg torch==2.13.0 jax optax
+	@sh make/venv.sh $@ setup.cfg --no-compile torch==2.13.0 transformers peft jax optax --editable ".[hf]"
 
 include make/*.mk

@@ -55,7 +55,7 @@ def network(recipe: str, hidden: tuple[int, ...] | None, weight: Callable[..., A
 
 
 def main(workload: str) -> None:
-    recipe, shape, batch_size, hidden, steps_a_turn = WORKLOADS[workload]
+    recipe, shape, batch_size, hidden, steps_per_turn = WORKLOADS[workload]
     rng = np.random.default_rng(0)
     x = jnp.asarray(rng.random((RANKS, batch_size // RANKS, *shape), np.float32))
     labels = jnp.asarray(rng.integers(0, 10, x.shape[:2]))
@@ -89,7 +89,7 @@ def main(workload: str) -> None:
         nonlocal state
         state = jax.block_until_ready(compiled(state, x, labels))
 
-    Clock(steps_a_turn, reports=True, processes=1, version=f"jax {jax.__version__}").run(step)
+    Clock(steps_per_turn, rank=0, processes=1, version=f"jax {jax.__version__}").run(step)
 
 
 if __name__ == "__main__":

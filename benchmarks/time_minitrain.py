@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import GPT_BATCH, GPTS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY, WORKLOADS
+from benchmarks.timing import (
+    FFN_WIDTH,
+    GPT_BATCH,
+    GPTS,
+    KV_HEADS,
+    PIPELINE_MICRO_BATCHES,
+    RANKS,
+    VOCABULARY,
+    WORKLOADS,
+)
 from benchmarks.turns import Clock
 from minitrain import Communicator, Trainer, models, nn
 from minitrain.data import Dataset
@@ -48,9 +57,14 @@ def make_trainer(workload: str, steps: int, schedule: Any = None, **changes: Any
 def _gpt_trainer(workload: str, steps: int, schedule: Any, **changes: Any) -> Trainer:
     """Without the recipe's clipping, as on PyTorch's side."""
     layers, heads, width, context, _ = GPTS[workload]
-    settings = recipe_settings("gpt", batch_size=GPT_BATCH, steps=steps, clip_norm=None, **changes)
+    recipe = "llama" if workload == "llama" else "gpt"
+    settings = recipe_settings(recipe, batch_size=GPT_BATCH, steps=steps, clip_norm=None, **changes)
     windows = np.random.default_rng(0).integers(0, VOCABULARY, (GPT_BATCH * (steps + 1), context + 1))
-    model = models.gpt(VOCABULARY, layers=layers, heads=heads, width=width, context=context)
+    sizes = {"layers": layers, "heads": heads, "width": width}
+    if workload == "llama":
+        model = models.llama(VOCABULARY, **sizes, kv_heads=KV_HEADS, ffn_width=FFN_WIDTH)
+    else:
+        model = models.gpt(VOCABULARY, **sizes, context=context)
     return Trainer(
         model,
         (windows[:, :-1], windows[:, 1:]),
@@ -63,7 +77,7 @@ def _gpt_trainer(workload: str, steps: int, schedule: Any, **changes: Any) -> Tr
 
 
 def main(workload: str, variant: str) -> None:
-    clock = Clock((WORKLOADS | GPTS)[workload][4], Communicator().rank == 0, RANKS)
+    clock = Clock((WORKLOADS | GPTS)[workload][4], Communicator().rank, RANKS)
 
     def schedule(updates: int) -> float:
         """It is asked once a step, so from one tick to the next lies all that `fit` does for one."""

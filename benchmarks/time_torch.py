@@ -96,7 +96,7 @@ def time_on_ranks(make: Callable[[str, str], Step], workload: str, mode: str) ->
     def on_rank(rank: int, rendezvous: str) -> None:
         torch.set_num_threads(1)
         dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
-        clock = Clock((WORKLOADS | GPTS)[workload][4], rank == 0, RANKS, f"torch {torch.__version__}")
+        clock = Clock((WORKLOADS | GPTS)[workload][4], rank, RANKS, f"torch {torch.__version__}")
         clock.run(make(workload, mode))
         dist.destroy_process_group()
 

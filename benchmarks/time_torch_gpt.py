@@ -1,4 +1,4 @@
-"""Time PyTorch on the GPT, with fused attention and AdamW, over gloo: WORKLOAD MODE"""
+"""Time PyTorch on the GPT or the Llama, with fused attention and AdamW, over gloo: WORKLOAD MODE"""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn import functional
 
 from benchmarks.time_torch import Step, time_on_ranks
-from benchmarks.timing import GPT_BATCH, GPTS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY
+from benchmarks.timing import FFN_WIDTH, GPT_BATCH, GPTS, KV_HEADS, PIPELINE_MICRO_BATCHES, RANKS, VOCABULARY
 
 
 class Block(nn.Module):
@@ -36,6 +36,30 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
+class LlamaBlock(nn.Module):
+    """With one product for [Q | K | V] and one for [gate | up], as ours has, and the rotary angles made once."""
+
+    def __init__(self, width: int, heads: int, context: int) -> None:
+        super().__init__()
+        self.heads, self.depth = heads, width // heads
+        self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv = nn.Linear(width, (heads + 2 * KV_HEADS) * self.depth, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 2 * FFN_WIDTH, bias=False)
+        self.down = nn.Linear(FFN_WIDTH, width, bias=False)
+        angles = torch.arange(context)[:, None] * 1e4 ** (-torch.arange(0, self.depth, 2) / self.depth)
+        self.cos, self.sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(self.norm1(x)).unflatten(-1, (-1, self.depth)).transpose(1, 2)
+        q, k, v = heads.split([self.heads, KV_HEADS, KV_HEADS], 1)
+        q, k = (part * self.cos + part.roll(self.depth // 2, -1) * self.sin for part in (q, k))
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        gate, up = self.up(self.norm2(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gate) * up)
+
+
 class Embeddings(nn.Module):
     def __init__(self, width: int, context: int) -> None:
         super().__init__()
@@ -54,11 +78,15 @@ def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 def make_step(workload: str, mode: str) -> Step:
     """PyTorch's pipelines take no tied weights, so there the head is its own."""
     layers, heads, width, context, _ = GPTS[workload]
-    blocks = [Block(width, heads, separate=mode == "DTensor") for _ in range(layers)]
-    first, head = Embeddings(width, context), nn.Linear(width, VOCABULARY, bias=False)
+    embeddings, head = Embeddings(width, context), nn.Linear(width, VOCABULARY, bias=False)
     if mode != "Pipelining":
-        head.weight = first.tokens.weight
-    model: nn.Module = nn.Sequential(first, *blocks, nn.LayerNorm(width), head)
+        head.weight = embeddings.tokens.weight
+    if workload == "llama":
+        blocks: list[nn.Module] = [LlamaBlock(width, heads, context) for _ in range(layers)]
+        model: nn.Module = nn.Sequential(embeddings.tokens, *blocks, nn.RMSNorm(width), head)
+    else:
+        blocks = [Block(width, heads, separate=mode == "DTensor") for _ in range(layers)]
+        model = nn.Sequential(embeddings, *blocks, nn.LayerNorm(width), head)
     x = torch.randint(VOCABULARY, (GPT_BATCH // RANKS if mode in ("DDP", "FSDP2") else GPT_BATCH, context))
     mesh = init_device_mesh("cpu", (RANKS,))
     passes: Callable[[], object] = lambda: loss_of(model(x), x).backward()  # noqa: E731

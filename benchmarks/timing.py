@@ -8,18 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 RANKS = 2
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# name: (recipe, image shape, global batch, hidden widths, steps a turn)
+# name: (recipe, image shape, global batch, hidden widths, steps per turn)
 WORKLOADS: dict[str, tuple[str, tuple[int, int, int], int, tuple[int, ...] | None, int]] = {
-    "mlp": ("mlp", (28, 28, 1), 60, (256,), 50),
-    "wide-mlp": ("mlp", (28, 28, 1), 256, (2048,) * 4, 1),
-    "xla-convnet": ("xla-convnet", (28, 28, 1), 256, None, 6),
+    "mlp": ("mlp", (28, 28, 1), 60, (256,), 40),
+    "wide-mlp": ("mlp", (28, 28, 1), 256, (2048,) * 4, 2),
+    "xla-convnet": ("xla-convnet", (28, 28, 1), 256, None, 4),
     "flax-cnn": ("flax-cnn", (28, 28, 1), 128, None, 3),
-    "mlx-resnet": ("mlx-resnet", (32, 32, 3), 128, None, 1),
-    "haiku-resnet": ("haiku-resnet", (32, 32, 3), 128, None, 1),
+    "mlx-resnet": ("mlx-resnet", (32, 32, 3), 128, None, 2),
+    "haiku-resnet": ("haiku-resnet", (32, 32, 3), 128, None, 2),
 }
-# name: (layers, heads, width, context, steps a turn)
-GPTS = {"gpt": (4, 4, 128, 64, 3), "large-gpt": (6, 6, 384, 256, 1)}
+# name: (layers, heads, width, context, steps per turn)
+GPTS = {"gpt": (4, 4, 128, 64, 3), "large-gpt": (6, 6, 384, 256, 1), "llama": (4, 4, 128, 64, 6)}
+KV_HEADS, FFN_WIDTH = 2, 344  # Of "llama".
 VOCABULARY, GPT_BATCH, PIPELINE_MICRO_BATCHES = 65, 12, 4
 
 

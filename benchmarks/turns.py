@@ -6,6 +6,7 @@ All of them stay alive. Between its turns, each rank of a program sleeps in a re
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,27 +18,39 @@ from typing import Any
 from benchmarks.timing import emit, results
 from minitrain.machine import peak_resident_bytes
 
-_WARM_UP_TURNS = 2
+_WARM_UP_TURNS = 1
+# One thread, and for every program the allocator settings that minitrain.machine gives to ours.
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class Clock:
-    """A timed program's side. Every rank calls `tick` once a step, `ticks` times in all."""
+    """A timed program's side. Every rank calls `tick` once per step, `ticks` times in all.
 
-    def __init__(self, steps_a_turn: int, reports: bool, processes: int, version: str = "") -> None:
-        self.ticks = int(os.environ["TURNS"]) * steps_a_turn + 1
-        self._steps_a_turn = steps_a_turn
-        self._reports = reports
+    In a turn of several steps the first is not timed: it fills the caches that the other programs emptied.
+    """
+
+    def __init__(self, steps_per_turn: int, rank: int, processes: int, version: str = "") -> None:
+        self.ticks = int(os.environ["TURNS"]) * steps_per_turn + 1
+        self._steps_per_turn = steps_per_turn
+        self._rank = rank
         self._about = {"processes": processes, "version": version}
         self._pipe = os.open(os.environ["TURN_PIPE"], os.O_RDONLY)
         self._times: list[float] = []
 
     def tick(self) -> None:
         self._times.append(time.perf_counter())
-        if len(self._times) > self._steps_a_turn:
-            if self._reports:
-                seconds = statistics.median(b - a for a, b in pairwise(self._times))
+        if len(self._times) > self._steps_per_turn:
+            if self._rank == 0:
+                steps = [end - start for start, end in pairwise(self._times)]
+                seconds = statistics.median(steps[1:] or steps)
                 emit(seconds=seconds, megabytes=peak_resident_bytes() / 1e6, **self._about)
             os.read(self._pipe, 1)
+            _move_to_core(self._rank)
             self._times = [time.perf_counter()]
 
     def run(self, step: Callable[[], object]) -> None:
@@ -47,13 +60,21 @@ class Clock:
             self.tick()
 
 
+def _move_to_core(rank: int) -> None:
+    """Linux may wake both readers of a pipe on one core. Ranks that never sleep, like ours, then stay there."""
+    if sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[rank % len(cores)]])
+        os.sched_setaffinity(0, cores)
+
+
 class _Program:
     def __init__(self, command: list[str], turns: int, stack: ExitStack) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.mkfifo(folder / "pipe")
         self._errors = folder / "errors"
         self._pipe = os.open(folder / "pipe", os.O_RDWR)
-        settings = {"OMP_NUM_THREADS": "1", "TURNS": str(turns), "TURN_PIPE": str(folder / "pipe")}
+        settings = _ENVIRONMENT | {"TURNS": str(turns), "TURN_PIPE": str(folder / "pipe")}
         with self._errors.open("w") as errors:
             self._job = subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | settings

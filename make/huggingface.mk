@@ -1,13 +1,10 @@
 # These download published weights from the Hugging Face Hub, into its usual cache.
-.PHONY: test-huggingface bench-sampling gpt2-losses gpt2-memory
+.PHONY: test-huggingface gpt2-losses gpt2-memory
 
 TRANSFORMERS_4 := $(CURDIR)/.venv-torch-cpu/transformers-4
 
 test-huggingface: .venv-torch-cpu/transformers-4/.installed ## Check GPT-2, Llama, masked losses and exports against transformers
 	TRANSFORMERS_4="$(TRANSFORMERS_4)" .venv-torch-cpu/bin/pytest -m live tests/huggingface
-
-bench-sampling: .venv-torch-cpu/.installed ## Time greedy sampling beside transformers
-	.venv-torch-cpu/bin/python -m benchmarks.sampling $(ARGS)
 
 gpt2-losses: $(VENV)/.hf ## Reproduce llm.c's ten losses with GPT-2 124M under ZeRO-3 on 2 ranks
 	$(BIN)/python -m benchmarks.gpt2_losses $(ARGS)
