@@ -1,4 +1,4 @@
-"""`[mpirun -n N] python -m minitrain.ddp`. The stage itself is in parallel/ddp.py."""
+"""`[mpirun -n N] python -m minitrain.ddp`. The technique itself is in parallel/ddp.py."""
 
 from minitrain.cli.train import main
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 _NO_READER = (errno.EPIPE, errno.EBADF, errno.ECONNRESET)
 
 
-class Forgiving:
+class ForgivingStream:
     """A text stream that drops what is written once nobody reads it."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -57,10 +57,10 @@ def fill_closed_descriptors() -> None:
 
 
 @contextmanager
-def surviving_closed_streams() -> Iterator[Forgiving]:
+def surviving_closed_streams() -> Iterator[ForgivingStream]:
     """In this block, or decorated function, printing cannot fail for want of a reader. Yields stdout."""
     fill_closed_descriptors()
-    stdout, stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    stdout, stderr = ForgivingStream(sys.stdout), ForgivingStream(sys.stderr)
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(cast(TextIO, stdout)))
         stack.enter_context(redirect_stderr(cast(TextIO, stderr)))

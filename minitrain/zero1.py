@@ -1,4 +1,4 @@
-"""`[mpirun -n N] python -m minitrain.zero1`. The stage itself is in parallel/zero1.py."""
+"""`[mpirun -n N] python -m minitrain.zero1`. The technique itself is in parallel/zero1.py."""
 
 from minitrain.cli.train import main
 

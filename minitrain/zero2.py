@@ -1,4 +1,4 @@
-"""`[mpirun -n N] python -m minitrain.zero2`. The stage itself is in parallel/zero2.py."""
+"""`[mpirun -n N] python -m minitrain.zero2`. The technique itself is in parallel/zero2.py."""
 
 from minitrain.cli.train import main
 

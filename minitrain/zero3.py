@@ -1,4 +1,4 @@
-"""`[mpirun -n N] python -m minitrain.zero3`. The stage itself is in parallel/zero3.py."""
+"""`[mpirun -n N] python -m minitrain.zero3`. The technique itself is in parallel/zero3.py."""
 
 from minitrain.cli.train import main
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from minitrain.streams import Forgiving
+from minitrain.streams import ForgivingStream
 from tests.jobs import PATIENCE
 
 TRAIN = "-m minitrain.ddp --data fake --hidden 8 --steps 5 --log-every 1 --out run"
@@ -45,4 +45,4 @@ def test_a_command_keeps_its_status_and_says_nothing(arguments, redirection, sta
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_not_forgiven():
     with pytest.raises(OSError, match="No space"), open("/dev/full", "wb", buffering=0) as full:
-        Forgiving(full).write(b"results")
+        ForgivingStream(full).write(b"results")

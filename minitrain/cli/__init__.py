@@ -1,1 +1,1 @@
-"""Argument parsing and printing, one file a command."""
+"""Argument parsing and printing, one file per command."""

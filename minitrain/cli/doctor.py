@@ -25,6 +25,7 @@ _SLURM_CURES = {"SLURM_OVERLAP", "HYDRA_LAUNCHER"}
 _EXTRAS = {
     "matplotlib": ("plots and reports", "matplotlib"),
     "tensorboardX": ("--tensorboard", "tensorboardX"),
+    "tokenizers": ("published language models", '".[hf]"'),
     "torchvision": ("--data torchvision:CLASS", "torchvision"),
     "torch": ("the PyTorch oracle", "torch"),
     "jax": ("the JAX oracles", '".[jax]"'),

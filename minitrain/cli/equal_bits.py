@@ -12,7 +12,7 @@ _MICRO_BATCHES, _EXAMPLES, _STEPS = 6, 17, 2
 
 
 def _train(comm: Communicator, stage: str, precision: str) -> str:
-    # Odd sizes put the weights at other alignments at each stage, where a BLAS may choose other kernels.
+    # Odd sizes put the weights at other alignments at each ZeRO stage, where a BLAS may choose other kernels.
     model = nn.Sequential(
         nn.Conv2d(3, 7, 3), nn.ReLU(), nn.Flatten(), nn.Linear(7 * 7 * 7, 129), nn.ReLU(), nn.Linear(129, 11)
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from minitrain.cli.outputs import folder_name
 from minitrain.interop.export.to_huggingface import asks_for_a_folder, export_folder
 from minitrain.interop.export.to_safetensors import export_file
-from minitrain.runs.divergence import warn_if_unsound
+from minitrain.runs.divergence import warn_if_diverged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     write = export_folder if asks_for_a_folder(args.folder, args.to) else export_file
     tensors, notes = write(args.folder, args.to, ema=args.ema, overwrite=args.overwrite)
-    warn_if_unsound(args.folder)
+    warn_if_diverged(args.folder)
     values = sum(tensor.size for tensor in tensors.values())
     dtypes = ", ".join(sorted({tensor.dtype.name for tensor in tensors.values()}))
     print(f"Wrote {len(tensors)} tensors, {values:,} values of {dtypes}, to {args.to}")

@@ -54,7 +54,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--test-samples --num_test_samples", "use only so many, from all classes", type=int, metavar="COUNT")
     add(
         "--init-from",
-        "starting weights: a run folder, an export, a GPT-2 folder or hf:NAME",
+        "starting weights: a run folder, an export, a GPT-2 or Llama folder, or hf:NAME",
         metavar="SOURCE",
     )
     add("--lora-rank", "freeze the model, and train LoRA adapters of this rank", type=int, metavar="R")
@@ -86,7 +86,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--beta2", "the decay of Adam's mean square", type=float)
     add(
         "--weight-decay",
-        "decoupled for adamw, else an L2 term; never on norms, nor on a GPT's biases",
+        "decoupled for adamw and muon, else an L2 term; never on norms, nor on a GPT's biases",
         type=float,
         metavar="WD",
     )
@@ -126,7 +126,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--recompute", "recompute activations in backward instead of keeping them", **switch)
     add("--overlap", "communicate while computing", **switch)
     add("--timeout", "how long to wait for a rank (default: 300)", type=float, metavar="SECONDS")
-    add("--dp_size", "refuse to run unless this is the data-parallel size, N/(T·P)", type=int, metavar="N")
+    add("--dp_size", "refuse to run unless this is the data-parallel size, N/(T·P·C)", type=int, metavar="N")
 
     group = parser.add_argument_group("the run folder")
     add("--out", "default: a new folder under runs/", metavar="DIR")

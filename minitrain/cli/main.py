@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from minitrain import __version__
-from minitrain.cli.messages import command_output, report
+from minitrain.cli.messages import command_output, print_failure
 from minitrain.cli.parser import Parser
 from minitrain.errors import RunError, UsageError
 from minitrain.streams import discard
@@ -19,9 +19,9 @@ COMMANDS = {
     "plan": "predict memory, traffic and step time for any model size and rank count",
     "oracle": "check a recipe against JAX, MLX, torch-xla or PyTorch",
     "predict": "write a trained run's predictions as CSV",
-    "sample": "continue a text with a trained or a published GPT",
-    "export": "write a run's weights as safetensors in PyTorch's layouts, or a GPT as a GPT-2 folder",
-    "data": "download or inspect a data set",
+    "sample": "continue a text with a trained or a published language model",
+    "export": "write a run's weights as safetensors in PyTorch's layouts, or as a Hugging Face folder",
+    "data": "download or inspect a data set, or turn a text into tokens",
     "course": "make starter code and grade the assignments",
     "doctor": "check the MPI installation and say how to mend it",
 }
@@ -56,8 +56,8 @@ def _run(argv: Sequence[str]) -> int:
         discard(sys.stdout)
         return 128 + signal.SIGPIPE
     except (UsageError, RunError, OSError) as error:
-        return report(error)
+        return print_failure(error)
     except MemoryError as error:
-        return report(RunError(f"out of memory: {error}"))
+        return print_failure(RunError(f"out of memory: {error}"))
     except KeyboardInterrupt:
         return 130

@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
 from minitrain.errors import RunError, UsageWarning, explained, printable
-from minitrain.streams import Forgiving, surviving_closed_streams
+from minitrain.streams import ForgivingStream, surviving_closed_streams
 
 # All control characters but the tab and the ends of lines. The progress bar needs the carriage return.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -35,7 +35,7 @@ class _PlainText:
 
 
 @contextmanager
-def command_output() -> Iterator[Forgiving]:
+def command_output() -> Iterator[ForgivingStream]:
     """Every command prints within this block. Yields stdout, which knows whether its reader has left."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -48,7 +48,7 @@ def command_output() -> Iterator[Forgiving]:
         yield stdout
 
 
-def report(error: Exception, *, quiet: bool = False) -> int:
+def print_failure(error: Exception, *, quiet: bool = False) -> int:
     """Print a failure's one message and return its exit status."""
     if not quiet:
         print(f"minitrain: error: {as_plain_text(str(error))}", file=sys.stderr, flush=True)

@@ -12,9 +12,9 @@ from tabulate import tabulate
 from minitrain.cli.outputs import claim_folder, folder_name
 from minitrain.compare.curves import read_curve
 from minitrain.compare.plot import require_plottable, save_plot
+from minitrain.oracles.bounds import KINDS, Difference, bound_for
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, Check
-from minitrain.oracles.verdict import KINDS, Difference, bound_for
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
 from minitrain.runs.folder_writer import new_folder

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from minitrain.errors import UsageError
 
-_STAGES = ("ddp", "zero1", "zero2", "zero3")
+_ZERO_STAGES = ("ddp", "zero1", "zero2", "zero3")
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,8 +43,8 @@ class Parser(argparse.ArgumentParser):
                     parser = next((action.choices[word] for word in words if word in action.choices), None)
                 name = "/".join(action.option_strings) or action.metavar or action.dest
                 if wrong := re.match(f"argument {re.escape(str(name))}: invalid choice: '(.*?)'", complaint):
-                    if action.dest == "command" and wrong[1] in ("train", *_STAGES):
-                        stage = wrong[1] if wrong[1] in _STAGES else "ddp"
+                    if action.dest == "command" and wrong[1] in ("train", *_ZERO_STAGES):
+                        stage = wrong[1] if wrong[1] in _ZERO_STAGES else "ddp"
                         yield f"To train: python -m minitrain.{stage}"
                     yield from _nearest(wrong[1], map(str, action.choices or ()))
         for word in words:

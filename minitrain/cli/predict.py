@@ -22,7 +22,7 @@ from minitrain.nn.losses import log_softmax
 from minitrain.recipes.assembly import recipe_config, trained_model
 from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.images import load_data
-from minitrain.runs.divergence import warn_if_unsound
+from minitrain.runs.divergence import warn_if_diverged
 from minitrain.spreadsheet import as_text
 from minitrain.train.settings import Settings
 
@@ -67,7 +67,7 @@ def _predict(args: argparse.Namespace, comm: Communicator) -> int:
     if (found := list(inputs.images.shape[1:])) != config["image_shape"]:
         raise UsageError(f"the model takes images of shape {config['image_shape']}, but these are {found}")
     trainer = trained_model(args.run, config, comm)
-    on_first_rank(comm, lambda: warn_if_unsound(args.run))
+    on_first_rank(comm, lambda: warn_if_diverged(args.run))
     outputs = trainer.predict(inputs.images)
     on_first_rank(comm, lambda: _require_finite(outputs, args.run))
 

@@ -36,7 +36,7 @@ def quantity(units: dict[str, float], examples: str, least: float = 1e-9) -> Cal
 
 
 def bandwidth(text: str) -> float:
-    """In bytes a second. "Gb" is refused: it could mean bits or bytes, which differ eightfold."""
+    """In bytes per second. "Gb" is refused: it could mean bits or bytes, which differ eightfold."""
     size, bits = re.subn(r"(?i:bits?)$|b(?i:ps)$", "B", re.sub(r"/s$|(?<=B)ps$", "", text.strip()))
     units = {"": 1.0} | {f"{prefix}b": factor for prefix, factor in PREFIXES.items()}
     try:

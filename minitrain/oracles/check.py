@@ -8,11 +8,11 @@ from typing import Any
 
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.errors import UsageError
-from minitrain.oracles import launch, recordings, reference_folder
+from minitrain.oracles import recordings, reference_folder, reference_process
+from minitrain.oracles.bounds import Difference, differences
 from minitrain.oracles.cases import Case
 from minitrain.oracles.references import exchange
 from minitrain.oracles.references.exchange import Tensors
-from minitrain.oracles.verdict import Difference, differences
 from minitrain.runs.folder import read_config
 
 OUR_FOLDER = "ours"  # A folder named minitrain would hide the package from a Python started beside it.
@@ -59,7 +59,7 @@ class Check:
             raise UsageError(f"--ranks must be a multiple of --tp-size × --pp-size = {replica}, not {ranks}")
         if recorded and self.steps > case.usual_steps:
             raise UsageError(f"the recording of {case.recipe} has {case.usual_steps} steps, not {steps}")
-        self.python = None if recorded else launch.find_python(case.framework, python)
+        self.python = None if recorded else reference_process.find_python(case.framework, python)
 
     def run(self, out: Path) -> Outcome:
         """Leaves two run folders in `out`: "ours", and one named after the framework."""
@@ -76,12 +76,12 @@ class Check:
             if (scratch / exchange.REFUSAL).exists():
                 raise UsageError((scratch / exchange.REFUSAL).read_text(encoding="utf-8"))
             if job.returncode:
-                raise launch.failure("minitrain's run", job.returncode, job.stdout + job.stderr)
+                raise reference_process.failure("minitrain's run", job.returncode, job.stdout + job.stderr)
             ours, inputs = exchange.load(scratch / exchange.OURS), exchange.load(scratch / exchange.INPUTS)
             if self.python is None:
                 ours, theirs = recordings.folded(ours, inputs), recordings.load(case)
             else:
-                launch.run_reference(case, self.python, scratch)
+                reference_process.run_reference(case, self.python, scratch)
                 theirs = exchange.load(scratch / exchange.THEIRS)
         reference_folder.write(
             out / case.framework, case.framework, theirs, inputs, read_config(out / OUR_FOLDER)

@@ -20,7 +20,7 @@ _SUMS = 32
 
 
 def fold(tensor: Array) -> Array:
-    """Divided by √(entries a sum), which keeps the entries' size and so the meaning of a bound."""
+    """Divided by √(entries per sum), which keeps the entries' size and so the meaning of a bound."""
     if tensor.size <= _SUMS:
         return tensor.reshape(-1).astype(np.float64)
     rows = -(-tensor.size // _SUMS)

@@ -131,9 +131,8 @@ def _of_llama(config: dict[str, Any], where: object) -> dict[str, Any]:
             "tied": bool(),
         }:
             shape = {name: config[name] for name in ("recipe", *_OF_LLAMA)}
-            shape |= {
-                name: config.get(name) for name in _OF_EXPERTS
-            }  # The tensors' names show if these are lost.
+            # The tensors' names show if these are lost.
+            shape |= {name: config.get(name) for name in _OF_EXPERTS}
             return shape | {"rope_scaling": scaling and tuple(scaling)}
     raise UsageError(f"{where} is damaged: a Llama needs a valid {', '.join(_OF_LLAMA)}")
 

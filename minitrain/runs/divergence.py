@@ -10,7 +10,7 @@ from minitrain.runs.checkpoint_file import CheckpointReader
 from minitrain.runs.folder import checkpoint_path
 
 
-def warn_if_unsound(run: Path) -> None:
+def warn_if_diverged(run: Path) -> None:
     """Weights that are not finite are never saved, but older checkpoints can hold them."""
     with closing(CheckpointReader(checkpoint_path(run))) as reader:
         step, updates = (reader.state["position"][key] for key in ("step", "updates"))

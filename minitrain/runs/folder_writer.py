@@ -177,10 +177,8 @@ class RunFolder:
         shutil.rmtree(self.path / TENSORBOARD, ignore_errors=True)
         if (self.path / METRICS).exists():
             os.truncate(self.path / METRICS, 0)  # A new file would not have the lock.
-        for name in (
-            CHECKPOINT + PARTIAL,
-            *_RUN_FILES,
-        ):  # The config is last, since it marks the rest as ours.
+        # The config is last, since it marks the rest as ours.
+        for name in (CHECKPOINT + PARTIAL, *_RUN_FILES):
             (self.path / name).unlink(missing_ok=True)
 
     def _require_same_folder(self) -> None:

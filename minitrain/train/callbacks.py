@@ -74,7 +74,7 @@ class Callback:
         """When `fit` has finished."""
 
 
-def listed(callbacks: Iterable[Callback]) -> list[Callback]:
+def checked_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     """A misspelt method would never be called, so a callback that overrides none is refused."""
     events = [name for name in vars(Callback) if not name.startswith("_")]
     callbacks = list(callbacks)

@@ -50,7 +50,7 @@ def make_optimizer(settings: Settings) -> Optimizer:
     return Adam(bias_correction=settings.optimizer == "adam", **betas)
 
 
-def own_rules(optimizer: Optimizer | None, schedule: object) -> dict[str, Any]:
+def own_objects(optimizer: Optimizer | None, schedule: object) -> dict[str, Any]:
     """What config.json should say where a program's own objects take the place of what the settings name."""
     own: dict[str, str] = {}
     if optimizer is not None:

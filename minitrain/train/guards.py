@@ -12,6 +12,7 @@ from minitrain.optim import Optimizer
 from minitrain.runs.folder import CHECKPOINT, checkpoint_path
 from minitrain.train.callbacks import Record, Training
 from minitrain.train.examples import Examples
+from minitrain.train.from_settings import l2_strength
 from minitrain.train.settings import Settings
 
 _MAY_DIFFER_BY_RANK = ("data", "test_data", "init_from", "timeout", "log_every", "tensorboard")
@@ -35,8 +36,8 @@ def check_start(
             f"the ranks' data differ: {difference}. Give every rank the whole set: the Trainer deals each batch "
             "out, so with a part on each rank most examples are not seen in an epoch"
         )
-    decay, its_own = settings.weight_decay, getattr(own, "weight_decay", 0)
-    if comm.rank == 0 and decay and its_own and settings.optimizer != "adamw":
+    decay, its_own = l2_strength(settings), getattr(own, "weight_decay", 0)
+    if comm.rank == 0 and decay and its_own:
         warn(
             f"the weights decay twice: by {its_own} in {own!r}, and by the settings' weight_decay of {decay}, as an "
             "L2 term in the loss. Drop one of them"

@@ -46,13 +46,12 @@ def require_memory(trainer: Training) -> Activations | None:
     settings, comm = trainer.settings, trainer.engine.bookkeeping
     own = _expected_activations(trainer)
     by_rank = comm.all_gather_objects((own, trainer.engine.mesh.pipeline.rank))
-    known = [(each, stage) for each, stage in by_rank if each is not None]
+    known = [(each, rank) for each, rank in by_rank if each is not None]
     if not known:
         return None
     examples = largest_micro_batch(trainer)
-    rounds = -(
-        -min(settings.batch_size, trainer.train_examples.count) // (examples * trainer.engine.mesh.data.size)
-    )
+    batch = min(settings.batch_size, trainer.train_examples.count)
+    rounds = -(-batch // (examples * trainer.engine.mesh.data.size))
 
     def held(counts: list[float]) -> list[float]:
         return [each.kept * counts[rank] + each.recomputed for each, rank in known]

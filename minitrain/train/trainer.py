@@ -20,7 +20,7 @@ from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.parallel.vocabulary import split_cross_entropy
 from minitrain.train import batch_statistics, from_settings, guards, same_run, unused_settings
-from minitrain.train.callbacks import Callback, listed
+from minitrain.train.callbacks import Callback, checked_callbacks
 from minitrain.train.examples import Collate, Examples
 from minitrain.train.fit import Fit
 from minitrain.train.init_from import start_from
@@ -60,7 +60,7 @@ class Trainer:
         self._loss = split_cross_entropy if split else loss
         self.metrics = named_metrics(metric, metrics or {})
         self._scores = {name: each.score for name, each in self.metrics.items()}
-        self.callbacks = listed(callbacks)
+        self.callbacks = checked_callbacks(callbacks)
         self.train_examples = Examples(train, settings.train_samples, collate, preprocess)
         self.test_examples = self._examples(test, settings.test_samples)
         self.steps_per_epoch = batching.steps_per_epoch(
@@ -75,7 +75,7 @@ class Trainer:
         self._schedule = schedule or (
             lambda updates: from_settings.learning_rate(self.settings, updates, self.total_steps)
         )
-        self.about = from_settings.own_rules(optimizer, schedule)  # For config.json, beside the settings.
+        self.about = from_settings.own_objects(optimizer, schedule)  # For config.json, beside the settings.
         self.stop_requested = False
         self.signal = self.agreed_signal = 0  # One that asks to stop: this rank's, and any rank's.
         self._fingerprints: dict[str, Any] = {}
@@ -86,9 +86,8 @@ class Trainer:
             model, settings, optimizer, self.comm, self.train_examples, split
         )
         self._bookkeeping = self.engine.bookkeeping
-        arrays = (
-            self.train_examples.arrays
-        )  # With plain labels, the ranks need not count targets at each step.
+        # With plain labels, the ranks need not count targets at each step.
+        arrays = self.train_examples.arrays
         self._counts_tokens = arrays is None or collate is not None or are_tokens(arrays[1])
         if settings.init_from:
             start_from(settings.init_from, self.engine, lambda: layouts_in(self))

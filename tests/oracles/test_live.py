@@ -11,9 +11,9 @@ from minitrain.cli.main import main
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.data import load
 from minitrain.oracles import recordings, references
+from minitrain.oracles.bounds import differences
 from minitrain.oracles.cases import CASES
 from minitrain.oracles.check import Check
-from minitrain.oracles.verdict import differences
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
 from tests.oracles.frameworks import python_for

@@ -12,9 +12,9 @@ import pytest
 from minitrain.cli.main import main
 from minitrain.errors import RunError
 from minitrain.nn.checks.relative_error import relative_error
-from minitrain.oracles import launch, recordings, references
+from minitrain.oracles import recordings, reference_process, references
+from minitrain.oracles.bounds import differences
 from minitrain.oracles.cases import CASES, FRAMEWORKS, Case
-from minitrain.oracles.verdict import differences
 from minitrain.recipes.catalogue import RECIPES
 
 
@@ -119,4 +119,4 @@ def test_one_failing_replica_ends_the_other_and_is_quoted(tmp_path):
     python.write_text('#!/bin/sh\n[ "$RANK" = 0 ] && exec sleep 600\necho it broke >&2\nexit 3\n')
     python.chmod(0o755)
     with pytest.raises(RunError, match=r"(?s)torch reference failed with status 3.*it broke"):
-        launch.run_reference(Case("torch", "mlp"), str(python), tmp_path)
+        reference_process.run_reference(Case("torch", "mlp"), str(python), tmp_path)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -184,6 +185,10 @@ def test_an_optimiser_of_ones_own_is_recorded_and_checked(capsys):
 def test_it_is_said_which_decay_applies():
     with pytest.warns(UserWarning, match="decay twice"):
         trainer(options={"optimizer": optim.AdamW(0.1)}, weight_decay=0.1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for name, own in {"adamw": optim.AdamW(0.1), "muon": optim.Muon(0.1)}.items():
+            trainer(options={"optimizer": own}, optimizer=name, weight_decay=0.1)
     with pytest.raises(UsageError, match="has no effect"):
         trainer(options={"optimizer": optim.Adam()}, optimizer="adamw", weight_decay=0.5)
 

@@ -74,7 +74,7 @@ class Problem:
         self.vocabulary = len(self.weights.get("tokens.weight", ()))
 
     def batches(self) -> list[tuple[Array, Array]]:
-        """Each step's inputs and labels, cut into one half a replica along a new first axis."""
+        """Each step's inputs and labels, cut into one half per replica along a new first axis."""
         return [
             (x.reshape(REPLICAS, -1, *x.shape[1:]), labels.reshape(REPLICAS, -1, *labels.shape[1:]))
             for x, labels in zip(self.x, self.labels, strict=True)
