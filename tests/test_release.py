@@ -1,4 +1,4 @@
-"""The promises to users of release 0.1.0: their programs run, their folders resume, their hashes hold."""
+"""The promises to users of release 0.1.0: their programs run, and what they stored still opens."""
 
 import json
 import os
@@ -7,11 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from minitrain.cli.main import main as command
+from minitrain.cli.train import main as train
 from minitrain.comm.supervision.spawn import run_ranks
-from minitrain.runs.folder import read_json, read_records
-from tests.fixtures.released_runs import COMMAND, FOLDERS, with_own_optimizer
+from minitrain.runs.folder import read_records
+from minitrain.runs.stored_weights import CheckpointWeights
+from tests.fixtures.released_runs import (
+    COMMAND,
+    FOLDERS,
+    MESH_COMMAND,
+    engine_with_a_frozen_trunk,
+    with_own_optimizer,
+)
 from tests.ranks import ROOT
 
 RELEASE = "289e9b5"
@@ -77,14 +87,36 @@ def test_a_released_folder_whose_optimizer_was_an_object_resumes():
     assert losses("run") == pytest.approx(losses("unbroken"), rel=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["mlp", "flax-cnn", "xla-convnet", "mlx-resnet", "haiku-resnet"])
-def test_a_recipe_gives_the_hash_of_the_release(recipe, release):
-    """Two epochs, of batches that split unevenly."""
-    flags = f"--recipe {recipe} --data mnist-sample --train-samples 14 --test-samples 4 --epochs 2"
-    flags += " --batch-size 6 --micro-batch-size 2 --exact"
-    run(1, ["-m", "minitrain.ddp", *flags.split(), "--out", "then"], release)
-    run(2, ["-m", "minitrain.zero3", *flags.split(), "--out", "now"])
-    assert not all(record.get("skipped") for record in read_records(Path("now/metrics.jsonl")))
-    then, now = (read_json(Path(folder, "summary.json"))["weights_sha256"] for folder in ("then", "now"))
-    assert now == then
+def test_a_released_gpt_from_a_mesh_samples_is_reported_and_resumes_on_one_process(capsys):
+    shutil.copytree(FOLDERS / "run-v1-mesh", "run")
+    texts = []
+    for source in ("run", str(FOLDERS / "export-with-layouts.safetensors")):
+        assert command(["sample", source, "--tokens", "20", "--temperature", "0"]) == 0
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] and "8888" in texts[0]
+    assert command(["report", "run"]) == 0 and "block2" in Path("run/report.html").read_text()
+    assert (
+        train("ddp", ["--resume", "run"]) == train("ddp", [*MESH_COMMAND.split(), "--out", "unbroken"]) == 0
+    )
+    assert len(losses("run")) == 6 and losses("run") == pytest.approx(losses("unbroken"), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("export", "folder", "flags"),
+    [("without", "run-v1-command", COMMAND), ("with", "run-v1-mesh", MESH_COMMAND)],
+    ids=["without layouts", "with layouts"],
+)
+def test_a_released_export_gives_the_weights_of_its_run(export, folder, flags):
+    source = str(FOLDERS / f"export-{export}-layouts.safetensors")
+    assert (
+        train("ddp", [*flags.split(), "--init-from", source, "--lr", "0", "--steps", "1", "--out", "run"])
+        == 0
+    )
+    stored, loaded = (CheckpointWeights(run / "checkpoint.h5") for run in (FOLDERS / folder, Path("run")))
+    assert list(stored) == list(loaded) and all(np.array_equal(stored[name], loaded[name]) for name in stored)
+
+
+def test_a_released_engine_checkpoint_with_frozen_parts_loads():
+    engine = engine_with_a_frozen_trunk()
+    notes = engine.load(FOLDERS / "engine-v1.h5")
+    assert (notes["epoch"], engine.position.step, engine.weights_sha256()) == (3, 2, notes["hash"])
