@@ -1,1 +1,9 @@
-"""Spreading a model over ranks. Read unit.py, ddp.py, zero1.py, zero2.py and zero3.py, and then engine.py."""
+"""The techniques, one per file, and what they stand on. engine/ puts them together.
+
+Data parallelism    ddp, zero1, zero2, zero3, frozen, overlap
+    on              unit, layout, zero_stage, sharded_model, state, sharded_optimizer
+    and             gradient_norm, running_averages, tied_weights
+Tensors             tensor, vocabulary, on slicing and tree_sum
+Pipelines           schedules, pipeline, split_backward
+Tokens              context, experts
+"""
