@@ -205,5 +205,4 @@ def _of_totals(found: Recording, expected: Recording) -> Findings:
     found, expected = added_up(found), added_up(expected)
     results = Recording([entry for entry in found.entries if entry.key.what in ("loss", "summed gradient")])
     differs = any(pair.differs for pair in paired(results, expected, _OTHER_CUT))
-    result = findings(found if differs else results, expected, _OTHER_CUT)
-    return replace(result, first=result.first and replace(result.first, ranks=()))
+    return findings(found if differs else results, expected, _OTHER_CUT)

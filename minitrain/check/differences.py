@@ -47,22 +47,27 @@ def paired(found: Recording, expected: Recording, tolerance: float = 0.0) -> lis
 def first_drift(recording: Recording) -> list[Entry]:
     """The replicas of the first weights that are not equal on all ranks that hold them, if there are any."""
     by_key = recording.by_key()
+    replicas: dict[Key, list[Entry]] = defaultdict(list)
     for key in _in_order(by_key):
-        if key.what in _WEIGHTS and len({entry.fingerprint.bits for entry in by_key[key]}) > 1:
-            return by_key[key]
+        if key.what in _WEIGHTS:
+            replicas[key._replace(micro_batch=None)] += by_key[key]
+    for entries in replicas.values():
+        if len({entry.fingerprint.bits for entry in entries}) > 1:
+            return entries
     return []
 
 
 def added_up(recording: Recording) -> Recording:
-    """One process's recording as if the batch had not been cut into micro-batches, blocks or slices."""
+    """The recording as if the batch had not been cut into micro-batches, blocks or slices."""
     totals: dict[Key, Fingerprint] = defaultdict(Fingerprint)
     orders: dict[Key, int] = {}
     for key, (entry, *_) in recording.by_key().items():
-        if PASSES[key.what] != "update" and key.what != "weights":
+        if key.what != "weights" or key.micro_batch == 0:  # All micro-batches read the same ones.
             whole = key._replace(micro_batch=None, block=None, slice=None)
             totals[whole] += entry.fingerprint
             orders.setdefault(whole, entry.order)
-    return Recording([Entry(key, (0,), total, orders[key]) for key, total in totals.items()])
+    entries = [Entry(key, (), total, orders[key]) for key, total in totals.items()]
+    return Recording(entries, recording.collectives)
 
 
 def without(recording: Recording, what: str) -> Recording:

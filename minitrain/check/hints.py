@@ -44,13 +44,17 @@ def tensor_hints(first: Pair, pairs: list[Pair], found: Recording, expected: Rec
     guesses = {**_other_tensors(key, first.expected, expected), **_partial_sums(key, found)}
     yield from value_hints(first.found.fingerprint, first.expected, guesses, key.what in _NUMBERS)
 
+    if key.what == "weights":
+        yield from _late_weights(first, pairs)
+
     # The same tensor in the step's other micro-batches; or, after the passes, all tensors of its kind.
     alike = [p for p in pairs if p.key[:2] == key[:2] and (not key.layer or p.key[:5] == key[:5])]
     everyone = {rank for pair in alike for rank in pair.found.ranks}
-    wrong = [set(pair.found.ranks) for pair in alike if pair.differs]
-    suspects = set.intersection(*wrong) or set.union(*wrong)
+    suspects = {rank for pair in alike if pair.differs for rank in pair.found.ranks}
     if suspects < everyone:
         yield f"only {listed('rank', suspects)}: it is right on {listed('rank', everyone - suspects)}"
+    elif len(everyone) > 1 and key.micro_batch is not None:
+        yield f"in this step it is wrong on each of the {len(everyone)} ranks that compute it"
     batches = {pair.key.micro_batch for pair in alike if pair.key.micro_batch is not None}
     right = batches - {pair.key.micro_batch for pair in alike if pair.differs}
     if right and suspects == everyone:
@@ -68,6 +72,15 @@ def listed(noun: str, numbers: Iterable[int]) -> str:
     *others, last = map(str, sorted(numbers))
     plural = f"{noun}es" if noun.endswith("h") else f"{noun}s"
     return f"{plural} {', '.join(others)} and {last}" if others else f"{noun} {last}"
+
+
+def _late_weights(first: Pair, pairs: list[Pair]) -> Iterator[str]:
+    """A tensor that lies across two shards may be only partly old, but its neighbours then show the pattern."""
+    before = {p.key._replace(step=p.key.step + 1): p.expected for p in pairs if p.key.what == "weights"}
+    wrong = [pair for pair in pairs if pair.differs and pair.key[:2] == first.key[:2]]
+    late = [p for p in wrong if p.key in before and p.found.fingerprint.bits == before[p.key].bits]
+    if late and first not in late:
+        yield f"other weights are one step late, such as {late[0].key.tensor} on {listed('rank', late[0].found.ranks)}"
 
 
 def _other_tensors(key: Key, right: Fingerprint, expected: Recording) -> dict[str, Fingerprint]:

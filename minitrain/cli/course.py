@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from minitrain.cli import course_exam
+from minitrain.cli import course_exam, course_hunt
 from minitrain.course.bundles import PLATFORMS, write_bundle
 from minitrain.course.catalogue import assignments, find_assignment
 from minitrain.course.checking import problems
@@ -60,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     bundle.add_argument(
         "--out", type=Path, metavar="PATH", help="default: ID-PLATFORM, with .zip for Gradescope"
     )
+    course_hunt.add_arguments(actions.add_parser("hunt", help="hand out a copy with a real bug to find"))
     course_exam.add_arguments(actions.add_parser("exam", help="make and mark exams that differ by student"))
     for command in (grading, bundle):
         command.add_argument("--seed", type=int, help="draw other test inputs than the starter's")
@@ -73,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
                 print(
                     f"{assignment.id:<17}{assignment.title} ({len(assignment.tasks)} tasks, {points} points)"
                 )
+        elif args.action == "hunt":
+            course_hunt.run(args)
         elif args.action == "exam":
             course_exam.run(args)
         else:

@@ -34,6 +34,19 @@ def replace_body(source: str, dotted_name: str, body: str) -> str:
     return "\n".join(lines)
 
 
+def edited(source: str, dotted_name: str, right: str, wrong: str) -> str:
+    """With a mistake planted in that function, or anywhere if no name is given. `wrong` is indented as `right` is."""
+    lines = source.split("\n")
+    function = find_function(source, dotted_name) if dotted_name else None
+    part = slice(function.lineno - 1, function.end_lineno) if function else slice(None)
+    if right not in (text := "\n".join(lines[part])):
+        raise UsageError(f"a planted mistake changes {right!r}, which is not in {dotted_name or 'its file'}")
+    line = text[: text.index(right)].rpartition("\n")[2] + right
+    indent = " " * (len(line) - len(line.lstrip(" ")))
+    lines[part] = [text.replace(right, wrong.replace("\n", f"\n{indent}"))]
+    return "\n".join(lines)
+
+
 def replace_docstring(source: str, dotted_name: str, text: str) -> str:
     function, lines = find_function(source, dotted_name), source.split("\n")
     first = function.body[0]

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from minitrain.course.blanking import find_function, replace_body
+from minitrain.course.blanking import edited, replace_body
 from minitrain.course.harness.failures import NOT_WRITTEN
 from minitrain.course.harness.hints import HINT
 from minitrain.course.harness.manifest import Assignment
@@ -61,15 +61,7 @@ def rewritten(
     for name, body in bodies.items():
         sources[homes[name]] = body if name in sources else replace_body(sources[homes[name]], name, body)
     for name, (right, wrong) in edits.items():
-        lines = sources[homes[name]].split("\n")
-        function = None if name in sources else find_function(sources[homes[name]], name)
-        part = slice(function.lineno - 1, function.end_lineno) if function else slice(None)
-        if right not in (text := "\n".join(lines[part])):
-            raise UsageError(f"{MISTAKES} changes {right!r}, which is not in {name}")
-        line = text[: text.index(right)].rpartition("\n")[2] + right
-        indent = " " * (len(line) - len(line.lstrip(" ")))
-        lines[part] = [text.replace(right, wrong.replace("\n", f"\n{indent}"))]
-        sources[homes[name]] = "\n".join(lines)
+        sources[homes[name]] = edited(sources[homes[name]], "" if name in sources else name, right, wrong)
     return {name: text.encode() for name, text in sources.items()}
 
 

@@ -63,6 +63,8 @@ def package_for(assignment: Assignment, users: Sources, solved: bool) -> Sources
     originals |= {name: _WITHHELD.format(path=name) for name in assignment.withhold} | users
     if any("on_ranks" in text for text in users.values()):  # The harness will start mpirun.
         roots += ["minitrain/comm/supervision/spawn.py", "minitrain/comm/ordered.py"]
+    if any(f"minitrain/{stage}.py" in roots for stage in ("ddp", "zero1", "zero2", "zero3")):
+        roots += ["minitrain/__main__.py", "minitrain/cli/check.py"]  # For `python -m minitrain check`.
     roots += users
     originals = reachable(originals, roots)
     sources = _blanked(originals, assignment, solved)

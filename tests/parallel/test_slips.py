@@ -287,11 +287,7 @@ def told(world):
         ("data", "error", "the ranks' data differ"),
         ("same examples", "warning", "every rank passed the same examples"),
         ("opaque", "warning", "nn.Chain"),
-        (
-            "overwrites",
-            "error",
-            "ddp on 2 rank(s) differs from one process, first in the gradient of slip.gain",
-        ),
+        ("overwrites", "error", "the summed gradient of slip.gain"),
     ],
 )
 def test_what_differs_is_named(case, start, detail):

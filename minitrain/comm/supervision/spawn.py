@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -41,11 +42,16 @@ def start_ranks(
 
 
 def start_command(
-    command: Sequence[object], env: Mapping[str, str] | None = None, *, own_session: bool = False
+    command: Sequence[object],
+    env: Mapping[str, str] | None = None,
+    *,
+    own_session: bool = False,
+    folder: Path | None = None,
 ) -> subprocess.Popen[str]:
     return subprocess.Popen(
         list(map(str, command)),
         env={**_OPEN_MPI, **_MPICH, **os.environ, **(env or {})},
+        cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
