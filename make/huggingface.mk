@@ -1,10 +1,13 @@
 # These download published weights from the Hugging Face Hub, into its usual cache.
-.PHONY: test-huggingface gpt2-losses gpt2-memory
+.PHONY: test-huggingface test-smollm2 gpt2-losses gpt2-memory
 
 TRANSFORMERS_4 := $(CURDIR)/.venv-torch-cpu/transformers-4
 
 test-huggingface: .venv-torch-cpu/transformers-4/.installed ## Check GPT-2, Llama, masked losses and exports against transformers
-	TRANSFORMERS_4="$(TRANSFORMERS_4)" .venv-torch-cpu/bin/pytest -m live tests/huggingface
+	TRANSFORMERS_4="$(TRANSFORMERS_4)" .venv-torch-cpu/bin/pytest -m live tests/huggingface -k "not full_size"
+
+test-smollm2: .venv-torch-cpu/.installed ## Check SmolLM2's logits and gradients in fp64, on 1 and 3 ranks
+	.venv-torch-cpu/bin/pytest -m live tests/huggingface -k full_size
 
 gpt2-losses: $(VENV)/.hf ## Reproduce llm.c's ten losses with GPT-2 124M under ZeRO-3 on 2 ranks
 	$(BIN)/python -m benchmarks.gpt2_losses $(ARGS)

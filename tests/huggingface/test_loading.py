@@ -190,6 +190,7 @@ def test_the_rotary_fields_of_transformers_4_and_5_mean_the_same():
         ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_type = "linear"'),
         ({"rope_scaling": {"rope_type": "llama3"}}, "positive number as factor"),
         ({"rope_scaling": "llama3"}, "rope_scaling of llama must be"),
+        ({"rope_theta": None}, "positive number as rope_theta"),
         ({"rms_norm_eps": "1e-5"}, "positive number as rms_norm_eps"),
         ({"tie_word_embeddings": "false"}, 'tie_word_embeddings = "false"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

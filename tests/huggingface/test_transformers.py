@@ -95,7 +95,7 @@ def tiny_llamas():
     return [os.path.abspath(source) for source in (*sources, "saved")]
 
 
-@pytest.mark.parametrize("sources", [tiny_llamas, lambda: [SMOLLM2]], ids=["tiny", "SmolLM2"])
+@pytest.mark.parametrize("sources", [tiny_llamas, lambda: [SMOLLM2]], ids=["tiny", "full_size"])
 def test_llamas_logits_and_gradients_agree_on_one_rank_and_on_three_tensor_ranks(sources):
     """Even in fp64, transformers takes RMSNorm and the rotary angles in fp32, which sets the bound."""
     cases = [write_reference(source, Path(f"reference{number}")) for number, source in enumerate(sources())]

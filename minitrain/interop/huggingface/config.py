@@ -17,13 +17,13 @@ class Config:
     source: str | Path
 
     def size(self, key: str, default: int | None = None) -> int:
-        value = self._given(key, default)
+        value = default if self.fields.get(key) is None else self.fields[key]
         if type(value) is not int or value < 1:
             raise UsageError(f"the {CONFIG} of {self.source} needs a positive whole number as {key}")
         return value
 
     def amount(self, key: str, default: float | None = None) -> float:
-        value = self._given(key, default)
+        value = self.fields.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise UsageError(f"the {CONFIG} of {self.source} needs a positive number as {key}")
         return float(value)
@@ -36,6 +36,3 @@ class Config:
                     f"{self.source} has {key} = {json.dumps(self.fields[key])}, and minitrain computes only "
                     f"{' or '.join(map(json.dumps, values))}"
                 )
-
-    def _given(self, key: str, default: object) -> Any:
-        return default if self.fields.get(key) is None else self.fields[key]

@@ -65,7 +65,7 @@ def _rotary(config: Config, context: int) -> tuple[float, Scaling | None]:
         raise UsageError(f"the {key} of {config.source} must be a JSON object")
     rotary = Config({"rope_type": fields.get("type", "default"), **fields}, config.source)
     rotary.require(_ABSENT | {"rope_type": ("default", "llama3")})
-    theta = rotary.amount("rope_theta", config.amount("rope_theta", 10_000))
+    theta = (rotary if "rope_theta" in fields else config).amount("rope_theta", 10_000)
     if rotary.fields["rope_type"] == "default":
         return theta, None
     factor, low, high = map(rotary.amount, _FACTORS)
