@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from minitrain.nn.activations import GELU
+from minitrain.nn.activations import GELU, ReLU, SwiGLU
 from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.checks.tokens import require_unrounded
 from minitrain.nn.containers import Chain, Recompute, Sequential, Wrapper, rebuilt
 from minitrain.nn.embedding import Embedding
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.kernels.half import is_half, narrow, rounded, widen
+from minitrain.nn.kernels.half import is_half, narrow, positive_part, rounded, where_positive, widen
 from minitrain.nn.layer import Context, Layer, is_plain
 from minitrain.nn.residual import Residual
 
@@ -77,7 +77,19 @@ class _Residual(Residual):
         return _stored(widen(a) + widen(b), self.dtype, rounding)
 
 
-class _GELU(Widened):
+class _ReLU(Widened):
+    """It only keeps or drops values, so it needs none of the five conversions."""
+
+    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
+        y = positive_part(narrow(x, self.dtype))
+        return y, y
+
+    def backward(self, dy: Array, cache: Cache) -> Array:
+        dx = where_positive(cache, dy)
+        return narrow(dx, self.dtype) if self.round_dx is narrow else dx
+
+
+class _KeepsSlope(Widened):
     """Its cache is no statistic, but as large as its input."""
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
@@ -145,4 +157,9 @@ def _converted(layer: Layer, dtype: DType, round_dx: Rounding, within: Rounding)
     return _WRAPPERS.get(kind, Widened)(copy.copy(layer), dtype, round_dx)
 
 
-_WRAPPERS: dict[type[Layer], type[Widened]] = {GELU: _GELU, Embedding: _Embedding}
+_WRAPPERS: dict[type[Layer], type[Widened]] = {
+    ReLU: _ReLU,
+    GELU: _KeepsSlope,
+    SwiGLU: _KeepsSlope,
+    Embedding: _Embedding,
+}

@@ -46,6 +46,19 @@ def rounded(x: Array, dtype: DType) -> Array:
     return _by_blocks(_round, x, np.float32)
 
 
+def positive_part(x: Array) -> Array:
+    """max(x, 0) for 16-bit floats. Read as integers, only negative numbers lie at or below −∞."""
+    bits = x.view(np.int16)
+    kept: Array = bits * (bits > np.array(-np.inf, x.dtype).view(np.int16))
+    return kept.view(x.dtype)
+
+
+def where_positive(y: Array, values: Array) -> Array:
+    """`values` where the 16-bit y is above 0, and 0 elsewhere."""
+    kept: Array = values.view(f"i{values.itemsize}") * (y.view(np.int16) > 0)
+    return kept.view(values.dtype)
+
+
 def _by_blocks(convert: Callable[[Array, Array], object], x: Array, dtype: type) -> Array:
     result: Array = np.empty(x.shape, dtype)
     source, target = x.reshape(-1), result.reshape(-1)
