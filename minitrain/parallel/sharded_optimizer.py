@@ -12,11 +12,12 @@ import numpy as np
 
 from minitrain.comm.mesh import Mesh
 from minitrain.nn.arrays import Array
+from minitrain.nn.kernels.finite import is_finite
 from minitrain.nn.kernels.half import widen
 from minitrain.nn.parameter import Parameter
 from minitrain.optim.ema import update_average
 from minitrain.optim.optimizer import Rule
-from minitrain.parallel.gradient_norm import largest_magnitude, sum_of_squares
+from minitrain.parallel.gradient_norm import sum_of_squares
 from minitrain.parallel.sharded_model import ShardedModel
 from minitrain.parallel.slicing import SplitParameter
 from minitrain.parallel.state import UnitState
@@ -47,6 +48,9 @@ class ShardedOptimizer:
             unit: list(unit.blocks(unit.zero_stage.owned, lambda p: (rules[p.name], p.decay)))
             for unit in trained
         }
+        self._owns_all = mesh.sharding.size == mesh.world.size and all(
+            unit.comm.size == mesh.world.size and len(unit.weights) == unit.layout.size for unit in trained
+        )
         # For sums over the model. Even where all ranks own everything, each value must be counted once.
         self._blocks_to_count = [
             (unit, block, parameter.decay)
@@ -116,8 +120,13 @@ class ShardedOptimizer:
         return self.l2 * sum_of_squares(lambda: decaying, self._world) / 2
 
     def gradients_are_finite(self, loss_scale: float) -> bool:
-        """The same answer on every rank, wherever the overflow was."""
-        return math.isfinite(largest_magnitude(self._gradient_pieces(loss_scale), self._world))
+        """The same answer on every rank, wherever the overflow was. In plain DDP each can see that by itself."""
+        finite = all(
+            is_finite(self._gradient(unit, block, parameter.decay, loss_scale, clip=1))
+            for unit, blocks in self._blocks.items()
+            for block, parameter in blocks
+        )
+        return finite if self._owns_all else bool(self._world.all_gather(np.array([finite])).all())
 
     def gradient_norm(self, loss_scale: float) -> float:
         return math.sqrt(sum_of_squares(lambda: self._gradient_pieces(loss_scale), self._world))

@@ -83,10 +83,10 @@ def test_a_step_shows_the_stage_and_its_bytes(folder, rank):
     for step in steps:
         inside = [e for e in events(run, ph="X", pid=rank) if step["ts"] < e["ts"] < step["ts"] + step["dur"]]
         *passes, update = sorted(inside, key=lambda event: event["ts"])
-        model, (loss, *audit) = passes[: len(expected)], passes[len(expected) :]
+        model, (loss, *audit, finite) = passes[: len(expected)], passes[len(expected) :]
         assert bool(audit) == (step["name"] == "step 4")  # On steps 1, 2, 4, 8, … the ranks compare notes.
         assert [(event["cat"], event["name"]) for event in model] == expected
-        assert (loss["name"], update["cat"]) == ("all_gather", "update")
+        assert (loss["name"], finite["name"], update["cat"]) == ("all_gather", "all_gather", "update")
         assert sum(event["args"].get("bytes", 0) for event in model) == summary["bytes_sent_per_step"][rank]
 
     live = [event["args"] for event in events(run, ph="C", pid=rank)]
