@@ -30,7 +30,7 @@ def in_turn(steps: dict[Any, Callable[[], object]], rounds: int, count: int) -> 
 def guards() -> str:
     """Users cannot switch the guards off, so this replaces them with MPI's plain blocking wait."""
     guarded, bare = make_trainer("mlp", 100), make_trainer("mlp", 100)
-    bare.comm.guard.agree = lambda call: None  # type: ignore[method-assign]
+    bare.comm.guard.agree = lambda call, sends: None  # type: ignore[method-assign]
     bare.comm._link.wait = lambda requests: type(requests[0]).Waitall(requests)
     ms = in_turn({"on": guarded.step, "off": bare.step}, rounds=15, count=50)
     return (

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -236,13 +237,17 @@ class Communicator:
 
     def _run(self, name: str, details: str | None, algorithm: Callable[..., T], *arguments: object) -> T:
         """Agree on the call, unless there are no `details` to compare; then run it, counted and timed."""
-        start, before = time.perf_counter(), self._link.bytes_sent
+        link = self._link
+        start, before = time.perf_counter(), link.bytes_sent
         sent: dict[str, Any] = {"axis": self.axis} if self.axis else {}
         with self.meter.span(name, "collective", sent):
-            if details is not None and self.size > 1:
-                self.guard.agree(f"{name}({details})")
-            result = algorithm(self._link, *arguments)
-            sent["bytes"] = self._link.bytes_sent - before
+            compared = details is not None and self.size > 1
+            link.agreement = partial(self.guard.agree, f"{name}({details})") if compared else None
+            if self.collectives != "ordered":  # Those begin with an exchange, which the agreement joins.
+                link.agree([])
+            result = algorithm(link, *arguments)
+            link.agree([])  # A barrier makes no exchange.
+            sent["bytes"] = link.bytes_sent - before
         traffic = self.traffic[name]
         traffic.calls += 1
         traffic.bytes_sent += sent["bytes"]

@@ -9,7 +9,7 @@ from minitrain import machine
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import Array, DType
 
-_TAG = 0
+DATA_TAG = 0
 
 
 def as_bytes(array: Array) -> Array:
@@ -35,17 +35,27 @@ class Link:
         self.wait = wait
         self.bytes_sent = 0
         self.tree_ranks = 1  # See Communicator.add_in_trees_of.
+        self.agreement: Callable[[list[Any]], None] | None = None  # The guard's, if it is still to be made.
         self._meter = meter
 
     def exchange(self, sends: Sequence[tuple[Array, int]], receives: Sequence[tuple[Array, int]]) -> None:
         """Send and receive these (array, rank) pairs, all at once, so that their order cannot deadlock."""
         # Sends first: otherwise the handshake for one direction can queue behind the other's data.
-        requests = [self.mpi_comm.Isend(part, to, _TAG) for array, to in sends for part in in_messages(array)]
+        requests = [
+            self.mpi_comm.Isend(part, to, DATA_TAG) for array, to in sends for part in in_messages(array)
+        ]
+        self.agree(requests)
         requests += [
-            self.mpi_comm.Irecv(part, by, _TAG) for array, by in receives for part in in_messages(array)
+            self.mpi_comm.Irecv(part, by, DATA_TAG) for array, by in receives for part in in_messages(array)
         ]
         self.bytes_sent += sum(array.nbytes for array, _ in sends)
         self.wait(requests)
+
+    def agree(self, sends: list[Any]) -> None:
+        """Data may set out before the ranks have compared their calls, but none is received until they have."""
+        agreement, self.agreement = self.agreement, None
+        if agreement:
+            agreement(sends)
 
     def send(self, array: Array, destination: int) -> None:
         """May block until `destination` receives: a ring in which everyone sends first deadlocks."""

@@ -28,6 +28,11 @@ MISMATCHES = {
         lambda comm: comm.reduce_scatter(X[:3]),
         ("reduce_scatter(6 × float32, sum)", "reduce_scatter(3 × float32, sum)"),
     ),
+    "too long to be buffered": (
+        lambda comm: comm.all_gather(np.ones(10**6)),
+        lambda comm: comm.barrier(),
+        ("all_gather(1000000 × float64)", "barrier()"),
+    ),
     "dtype of the same size": (
         lambda comm: comm.all_to_all(X),
         lambda comm: comm.all_to_all(X.view(np.int32)),
@@ -64,6 +69,7 @@ def make_mismatches(world):
         comm = Communicator(variant)
         for name, calls in MISMATCHES.items():
             results[variant, name] = caught(calls[comm.rank == 1], comm)
+        results[variant, "afterwards"] = comm.all_reduce(X * comm.rank).tolist()
     pair = world.split(world.rank > 0)
     results["group"] = caught(pair.all_reduce, X[: world.rank])
     if world.rank == 0:
@@ -99,7 +105,8 @@ def test_both_ends_of_a_message_learn_of_a_mismatch():
 
 
 def test_a_caught_mismatch_leaves_no_stray_data():
-    assert [results["afterwards"] for results in on_ranks(3, make_mismatches)] == [[3] * 6] * 3
+    for key in ("afterwards", *((variant, "afterwards") for variant in ("ordered", "ring", "mpi"))):
+        assert [results[key] for results in on_ranks(3, make_mismatches)] == [[3] * 6] * 3
 
 
 TWO_WAYS = """import os, signal, time

@@ -1,4 +1,4 @@
-"""Before any data moves, ranks compare what they are about to do.
+"""Before any data is received, ranks compare what they are about to do.
 
 Left to MPI, mismatched calls hang, abort, or return garbage with no error at all.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from minitrain.comm.link import DATA_TAG
 from minitrain.comm.supervision import frames, stalls
 from minitrain.comm.supervision.errors import CollectiveMismatch, CollectiveTimeout
 from minitrain.comm.supervision.job import Job
@@ -52,17 +53,20 @@ class Guard:
             for index, rank in enumerate(self._others)
         ] + [mpi_comm.Send_init(self._mine, rank, _HEADER_TAG) for rank in self._others]
 
-    def agree(self, call: str) -> None:
-        """Return once every rank has made this call. If one made another, raise on all of them."""
-        if self._broken:
-            raise self._broken
-        self._call = call
+    def agree(self, call: str, sends: list[Any]) -> None:
+        """Return once every rank has made this call. If one made another, drop all ranks' `sends` and raise."""
+        self._begin(call)
         self._mine[:] = _header(call)
         MPI.Prequest.Startall(self._requests)
         self.bytes_sent += len(self._theirs)
         self.wait(self._requests, self._others)
         if self._theirs != self._mine * len(self._others):
-            raise self._mismatch(self._others)
+            error, found = self._mismatch(self._others), MPI.Status()
+            while self._comm.Iprobe(MPI.ANY_SOURCE, DATA_TAG, found):  # It was sent before the details.
+                self._comm.Recv(bytearray(found.count), found.source, DATA_TAG)
+            self.wait(sends)
+            self.agree("the end of a mismatch", [])  # No new data may set out while a rank drops the old.
+            raise error
 
     def announce(self, message: str, destination: int) -> None:
         """Return once `destination` expects a message as described. If it expects another, raise on both."""
@@ -73,9 +77,7 @@ class Guard:
 
     def wait_for(self, call: str, peer: int, request: Any) -> None:
         """Wait for a message that is under way to or from `peer`."""
-        if self._broken:
-            raise self._broken
-        self._call = call
+        self._begin(call)
         self.wait([request], [peer])
 
     def wait(self, requests: list[Any], senders: list[int] | None = None) -> None:
@@ -91,10 +93,13 @@ class Guard:
             self._broken = error  # Its requests are still open, and would swallow the next call's messages.
             raise
 
-    def _compare(self, action: str, message: str, peer: int, my_tag: int, their_tag: int) -> None:
+    def _begin(self, call: str) -> None:
         if self._broken:
             raise self._broken
-        self._call = f"{action} rank {peer}"
+        self._call = call
+
+    def _compare(self, action: str, message: str, peer: int, my_tag: int, their_tag: int) -> None:
+        self._begin(f"{action} rank {peer}")
         mine, theirs = _header(message), bytearray(_HEADER_BYTES)
         self.bytes_sent += len(mine)
         self.wait([self._comm.Irecv(theirs, peer, their_tag), self._comm.Isend(mine, peer, my_tag)], [peer])
