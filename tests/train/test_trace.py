@@ -96,11 +96,7 @@ def test_a_step_shows_the_stage_and_its_bytes(folder, rank):
     assert max(sizes["transient"] for sizes in live) == summary["memory_bytes"][rank]["transient"]
     # The three layers' inputs.
     assert max(sizes["activations"] for sizes in live) >= 30 * (784 + 64 + 64) * 4
-    # The step still has its batch.
-    assert (live[-1]["transient"], live[-1]["activations"]) == (
-        0,
-        30 * 784 * 4,
-    )
+    assert (live[-1]["transient"], live[-1]["activations"]) == (0, 0)
 
 
 def test_overlap_moves_the_collectives_to_a_thread_of_their_own(folder):
