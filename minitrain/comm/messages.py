@@ -25,21 +25,16 @@ class Mailbox:
     """A message travels in three parts: the length of its label, the label, and the array that the label describes."""
 
     def __init__(self) -> None:
-        self._under_way: list[
-            tuple[int, Any]
-        ] = []  # Each send's destination and request, which keeps its array.
+        # Each send's destination, and its request, which keeps its array alive.
+        self._under_way: list[tuple[int, Any]] = []
 
     def start_send(self, link: Link, guard: "Guard", message: Message, destination: int) -> None:
         array = None if message.array is None else np.ascontiguousarray(message.array)
         label = pickle.dumps((message.note, None if array is None else (array.shape, array.dtype)))
-        for each in [
-            np.array([len(label)]),
-            np.frombuffer(label, np.uint8),
-            *([] if array is None else [array]),
-        ]:
-            self._under_way += [
-                (destination, link.mpi_comm.Isend(p, destination, _TAG)) for p in in_messages(each)
-            ]
+        header = [np.array([len(label)]), np.frombuffer(label, np.uint8)]
+        for each in header if array is None else [*header, array]:
+            for part in in_messages(each):
+                self._under_way.append((destination, link.mpi_comm.Isend(part, destination, _TAG)))
         guard.bytes_sent += 8 + len(label)
         link.bytes_sent += 0 if array is None else array.nbytes
         self._forget_finished()

@@ -39,7 +39,7 @@ def all_gather(link: Link, shard: Array, out: Array) -> None:
 
 
 def all_reduce(link: Link, x: Array, out: Array, combine: np.ufunc) -> None:
-    """Fill `out`, which may be x itself, with the ranks' x combined, sending 2(N − 1)/N of x a rank."""
+    """Fill `out`, which may be x itself, with the ranks' x combined, sending 2(N − 1)/N of x per rank."""
     shard = link.pieces(out)[link.rank]
     reduce_scatter(link, x, shard, combine)
     all_gather(link, shard, out)

@@ -7,7 +7,7 @@ from minitrain.nn.arrays import Array
 
 
 def gather_in_order(rows: Array, comm: Communicator) -> Array:
-    """From one row a round on each rank to one row a micro-batch: k = round·N + rank."""
+    """From one row per round on each rank to one row per micro-batch: k = round·N + rank."""
     by_rank = comm.all_gather(rows[None])
     return by_rank.swapaxes(0, 1).reshape(-1, rows.shape[1])
 

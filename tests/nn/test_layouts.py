@@ -42,6 +42,17 @@ def test_only_what_reads_a_flattened_image_is_reordered():
     assert flattened(nn.Sequential(nn.Embedding(9, 3), *head)) == {}
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm, nn.LayerNorm, nn.RMSNorm])
+def test_a_flattened_image_is_still_one_after_a_norm(norm):
+    found = flattened(nn.Sequential(nn.Flatten(), norm(24), nn.Linear(24, 2)), (2, 4, 3))
+    assert found["1.weight"] == found["2.weight"] == {0: 3}
+
+
+def test_an_adapter_reads_what_its_base_reads():
+    model = nn.add_lora(nn.Sequential(nn.Flatten(), nn.Linear(24, 6), nn.Linear(6, 2)), rank=2)
+    assert flattened(model, (2, 4, 3)) == {"1.weight": {0: 3}, "1.lora_a.weight": {0: 3}}
+
+
 def test_a_tied_layer_keeps_one_order_and_every_name():
     tied = nn.Linear(6, 6, bias=False)
     model = nn.Sequential(nn.Flatten(), tied, nn.Recompute(nn.Sequential(again=tied)), nn.Linear(6, 2))

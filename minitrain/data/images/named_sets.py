@@ -16,7 +16,7 @@ from minitrain.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Published:
+class NamedSet:
     folder: str  # Where downloads go. It is torchvision's choice, so that the two can share them.
     places: tuple[str, ...]  # Where it may be already, relative to the data folder.
     mirrors: tuple[str, ...]
@@ -37,7 +37,7 @@ def _idx_sums(*sums: str) -> dict[str, str]:
 
 
 PUBLISHED = {
-    "mnist": Published(
+    "mnist": NamedSet(
         folder="MNIST/raw",
         places=("MNIST/raw", "MNIST", "mnist", "mnist.npz", "MNISTdata.hdf5"),
         mirrors=(
@@ -51,7 +51,7 @@ PUBLISHED = {
             "27ae3e4e09519cfbb04c329615203637",
         ),
     ),
-    "fashion-mnist": Published(
+    "fashion-mnist": NamedSet(
         folder="FashionMNIST/raw",
         places=("FashionMNIST/raw", "FashionMNIST", "fashion-mnist"),
         mirrors=(
@@ -65,13 +65,13 @@ PUBLISHED = {
             "15d484375f8d13e6eb1aabb0c3f46965",
         ),
     ),
-    "cifar10": Published(
+    "cifar10": NamedSet(
         folder=".",
         places=("cifar-10-batches-py", "cifar-10-python.tar.gz", "cifar10"),
         mirrors=_CIFAR_MIRRORS,
         md5={"cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
     ),
-    "cifar100": Published(
+    "cifar100": NamedSet(
         folder=".",
         places=("cifar-100-python", "cifar-100-python.tar.gz", "cifar100"),
         mirrors=_CIFAR_MIRRORS,
@@ -80,7 +80,7 @@ PUBLISHED = {
 }
 
 
-def missing_files(published: Published, folder: Path) -> list[str]:
+def missing_files(published: NamedSet, folder: Path) -> list[str]:
     """The published files that the folder holds neither packed nor unpacked."""
     present = [plain_words(path.name) for path in folder.glob("*")]
     return [name for name in published.md5 if plain_words(name) not in present]

@@ -17,7 +17,8 @@ from minitrain.nn.images.convolution import Conv2d
 from minitrain.nn.images.pooling import GlobalAvgPool
 from minitrain.nn.layer import Layer, members, walk
 from minitrain.nn.linear import Flatten, Linear
-from minitrain.nn.normalization import BatchNorm, LayerNorm
+from minitrain.nn.lora import LoRA
+from minitrain.nn.normalization import BatchNorm, LayerNorm, RMSNorm
 from minitrain.nn.parameter import Parameter, RunningAverage
 from minitrain.nn.residual import Residual, Shortcut
 
@@ -157,11 +158,8 @@ def _follow(layer: Layer, features: _Features, uses: list[_Use]) -> _Features:
         return _Features(False)
     if isinstance(layer, Flatten):
         _require_known(features)
-        return (
-            features
-            if features.is_flat
-            else _Features(features.is_image, features.channels, True, features.own_layer)
-        )
+        flat = _Features(features.is_image, features.channels, True, features.own_layer)
+        return features if features.is_flat else flat
     if isinstance(layer, Linear):
         if features.own_layer:
             _require_known(features)
@@ -173,10 +171,13 @@ def _follow(layer: Layer, features: _Features, uses: list[_Use]) -> _Features:
         uses += [(layer.weight, 0, features), (layer.weight, 1, outputs)]
         uses += [(layer.bias, 0, outputs)] if layer.bias else []
         return outputs
-    if isinstance(layer, BatchNorm | LayerNorm):
+    if isinstance(layer, BatchNorm | LayerNorm | RMSNorm):
         uses += [(parameter, 0, features) for parameter in layer.named_parameters().values()]
         uses += [(buffer, 0, features) for buffer in layer.named_buffers().values()]
         return features
+    if isinstance(layer, LoRA):
+        correction = _follow(layer.lora_b, _follow(layer.lora_a, features, uses), uses)
+        return _follow(layer.base, features, uses).join(correction)
     if isinstance(layer, Residual):
         return _follow(layer.branch, features, uses).join(_follow(layer.shortcut, features, uses))
     return _follow_inner_layers(layer, features, uses)

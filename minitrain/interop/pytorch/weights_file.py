@@ -22,7 +22,7 @@ def write_export(
     return tensors
 
 
-def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
+def layouts_by_name(ndims: Mapping[str, int]) -> Layouts:
     """For a run that recorded no layouts, all there is to go by: each tensor's name and number of axes."""
     axes = {2: (1, 0), 4: (3, 2, 0, 1)}
     note = (
@@ -30,8 +30,8 @@ def layouts_by_name(ranks: Mapping[str, int]) -> Layouts:
         "Linear's (2 axes) or a Conv2d's (4 axes). A Linear after a Flatten still reads images in H, W, C order: "
         "in PyTorch, flatten with x.permute(0, 2, 3, 1).flatten(1)"
     )
-    weights = [name for name in ranks if name.rpartition(".")[2] == "weight"]
-    return Layouts({name: Layout(axes.get(ranks[name], ())) for name in weights}, [note])
+    weights = [name for name in ndims if name.rpartition(".")[2] == "weight"]
+    return Layouts({name: Layout(axes.get(ndims[name], ())) for name in weights}, [note])
 
 
 def exported_weights(path: Path, of_model: Callable[[], Layouts]) -> LazyWeights:
