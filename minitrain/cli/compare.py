@@ -8,6 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from minitrain import validation
+from minitrain.check.run_folders import recorded_difference
 from minitrain.compare.curves import read_curve
 from minitrain.compare.log_columns import columns_called
 from minitrain.compare.plot import require_plottable, save_aligned
@@ -83,6 +84,10 @@ def run(args: argparse.Namespace) -> int:
     for path, curve in zip(args.others, curves[1:], strict=True):
         if (args.base / CHECKPOINT).is_file() and (path / CHECKPOINT).is_file():
             _show_tensors(f"{curves[0].name} and {curve.name}", args.base / CHECKPOINT, path / CHECKPOINT)
+        if difference := recorded_difference(args.base, path):
+            print(f"\n{curves[0].name} and {curve.name}: {difference.verdict}")
+            if difference.findings.first:
+                print(difference.findings)
     if args.plot:
         save_aligned(args.plot, [verdict.alignment for verdict in verdicts], args.tolerance)
         print(f"\nPlot: {args.plot}")

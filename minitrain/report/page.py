@@ -12,9 +12,11 @@ from typing import Any
 import jinja2
 
 from minitrain import __version__
+from minitrain.check.run_folders import recorded_difference
 from minitrain.errors import import_extra, printable
 from minitrain.meter import formulas
 from minitrain.meter.meter import KINDS, MODEL_STATE
+from minitrain.report import parting
 from minitrain.report.mesh_spans import activities, bubble_share
 from minitrain.report.recorded_run import RecordedRun, number
 from minitrain.report.traced_step import COLLECTIVES
@@ -71,6 +73,12 @@ def render(runs: Sequence[RecordedRun]) -> str:
             for name in ("loss", *metrics)
         },
         all_equal=len(runs) > 1 and list(hashes.values()) == [len(runs)],
+        partings=[
+            (entry["name"], difference, parting.spread_by_layer(difference.findings))
+            for entry in entries[1:]
+            if (difference := recorded_difference(runs[0].folder, entry["run"].folder))
+        ],
+        parting_columns=parting.COLUMNS,
         any_mesh=any_mesh,
         groups=("data", "pipeline", "tensor", *(name for name in _FURTHER_GROUPS if name in used_groups)),
         any_costs=bool(costs),

@@ -217,3 +217,10 @@ def test_ignored_targets_are_left_out_of_the_mean_on_both_sides(torch, in_this_p
     module = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
     x, targets = np.arange(8).reshape(2, 4) % 5, np.array([[1, -100, -100, 2], [0, 4, 3, -100]])
     assert pytorch.check(model, module, x, targets, loss=nn.token_cross_entropy, ranks=1) < 1e-9
+
+
+def test_a_mesh_agrees_and_a_wrong_layer_on_it_is_named(torch):
+    mesh = {"tp_size": 2, "pp_size": 2}  # One replica, so BatchNorm sees the whole batch on both sides.
+    assert pytorch.check(ours(), theirs(torch), X, Y, **mesh) < 1e-7
+    with pytest.raises(AssertionError, match=r"on 2 rank.* the output of layer norm"):
+        pytorch.check(ours(norm=nn.LayerNorm(5, eps=0.1)), theirs(torch), X, Y, pp_size=2)

@@ -2,7 +2,7 @@
 
 from minitrain.course.gallery.bug import GPT, LLAMA, ROWS, Bug, located
 
-_SGD = "--optimizer sgd --lr 0.3"  # Adam would hide most of a gradient's scale.
+_SGD = "--optimizer sgd --lr 0.3 --weight-decay 0"  # Adam would hide most of a gradient's scale.
 
 DRIFTING_NORMS = Bug(
     description="Only the first tensor rank clips the gradients of replicated weights, so the replicas drift apart.",

@@ -12,6 +12,7 @@ from minitrain.comm import Communicator
 from minitrain.comm.supervision.launch import launch
 from minitrain.comm.supervision.mpi_init import under_mpirun
 from minitrain.engine.guards.ownership import release
+from minitrain.engine.options import EngineOptions, least_ranks
 from minitrain.errors import UsageError, import_extra
 from minitrain.interop.pytorch import update_causes
 from minitrain.interop.pytorch.forward_causes import locate
@@ -23,6 +24,8 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.checks.relative_error import relative_error
 from minitrain.nn.losses import Loss
 from minitrain.optim import SGD, Optimizer
+
+_MESH = ("tp_size", "slices", "pp_size", "pipeline", "virtual_stages", "cp_size", "context_blocks", "ep_size")
 
 
 def check(
@@ -37,16 +40,18 @@ def check(
     loss: Loss = nn.cross_entropy,
     torch_loss: Callable[[Any, Any], Any] = torch_cross_entropy,
     stage: str = "zero3",
-    ranks: int = 2,
+    ranks: int | None = None,
     replicas: int = 1,
     steps: int = 3,
     tolerance: float = 1e-7,
+    **mesh: Any,
 ) -> float:
     """Return the largest relative difference; raise AssertionError at the first that is over `tolerance`.
 
     Copies of both start from the module's weights and take `steps` steps on this one batch, in float64 and
     without dropout or a scheduler, at `torch_optimizer`'s rate. `x` is as the model takes it, so images are
-    (N, H, W, C). Under mpirun the job's ranks are used; otherwise `ranks` are started.
+    (N, H, W, C). `mesh` takes the Engine's options for one, such as `tp_size`. Under mpirun the job's ranks are
+    used. Otherwise `ranks` are started: by default as many as the mesh needs, and at least two.
     """
     torch = import_extra("torch", "a check against PyTorch")
     if not isinstance(model, nn.Layer) or not isinstance(module, torch.nn.Module):
@@ -54,13 +59,21 @@ def check(
     if (optimizer is None) != (torch_optimizer is None):
         raise UsageError("give both `optimizer` and `torch_optimizer`, or neither for plain SGD")
     comm = Communicator() if under_mpirun() else None
-    ranks = comm.size if comm else validation.whole_number("ranks", ranks, 1)
+    if unknown := mesh.keys() - _MESH:
+        raise UsageError(f"check has no option {min(unknown)}; for a mesh it takes {', '.join(_MESH)}")
+    sizes = EngineOptions(**mesh)
+    ranks = (
+        comm.size
+        if comm
+        else validation.whole_number("ranks", least_ranks(mesh) if ranks is None else ranks, 1)
+    )
+    our_replicas = max(ranks // (sizes.tp_size * sizes.pp_size * sizes.cp_size), 1)
     steps, replicas = (
         validation.whole_number("steps", steps, 1),
         validation.whole_number("replicas", replicas, 1),
     )
     tolerance, x, targets = validation.amount("tolerance", tolerance), as_array(x), as_array(targets)
-    if not len(x) == len(targets) >= max(ranks, replicas):
+    if not len(x) == len(targets) >= max(our_replicas, replicas):
         raise UsageError(
             f"the check needs an example for each rank and replica, but got {len(x)} inputs and {len(targets)} targets"
         )
@@ -73,7 +86,9 @@ def check(
     )
     twins = paired(_our_copy(model), module, layouts_of(model, x.shape[1:]))
     at_start, lr = copy.deepcopy(twins), float(torch_optimizer.param_groups[0]["lr"])
-    plan = Plan(_our_copy(model), twins.weights(), x, targets, loss, optimizer or SGD(), lr, l2, stage, steps)
+    plan = Plan(
+        _our_copy(model), twins.weights(), x, targets, loss, optimizer or SGD(), lr, l2, stage, steps, mesh
+    )
     history = plan.train(comm) if comm else launch(plan.train, ranks=ranks)[0]
 
     worst = 0.0
@@ -85,7 +100,7 @@ def check(
             if error > tolerance:
                 cause = explain()
                 if number == 1 and place == "the outputs":
-                    place, cause = locate(at_start, plan, ranks, replicas, tolerance)
+                    place, cause = locate(at_start, plan, our_replicas, replicas, tolerance)
                 raise AssertionError(
                     f"{stage} on {ranks} rank(s) and PyTorch first differ in step {number}, in {place} (relative "
                     f"error {error:.1e})."

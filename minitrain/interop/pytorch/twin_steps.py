@@ -41,27 +41,29 @@ class Plan:
     l2: float
     stage: str
     steps: int
+    mesh: dict[str, Any]  # The Engine's options for it.
 
     def train(self, comm: Communicator) -> list[Step]:
-        engine = Engine(self.model, self.optimizer, stage=self.stage, precision="fp64", l2=self.l2, comm=comm)
+        engine = Engine(
+            self.model, self.optimizer, stage=self.stage, precision="fp64", l2=self.l2, comm=comm, **self.mesh
+        )
         engine.load_weights(self.start)
-        mine = np.array_split(np.arange(len(self.x)), comm.size)[comm.rank]
+        mine = np.array_split(np.arange(len(self.x)), engine.mesh.data.size)[engine.mesh.data.rank]
         history, weights = [], self.start
         # PyTorch's mean leaves out the ignored targets.
         counted = np.mean(self.targets != IGNORED) if self.loss is nn.token_cross_entropy else 1.0
         for _ in range(self.steps):
             outputs, cache = engine.forward(self.x[mine], indices=mine)
-            losses, doutputs = self.loss(outputs, self.targets[mine])
-            engine.backward(doutputs / (len(self.x) * counted), cache)
+            losses, doutputs = (None, None) if outputs is None else self.loss(outputs, self.targets[mine])
+            engine.backward(None if doutputs is None else doutputs / counted, cache, mean_over=len(self.x))
             gradients = {
                 name: gradient - self.l2 * self.decays(name) * weights[name]
                 for name, gradient in engine.gradients().items()
             }
             engine.update(self.lr)
             weights = engine.weights()
-            all_outputs, all_losses = map(
-                np.concatenate, zip(*comm.all_gather_objects((outputs, losses)), strict=True)
-            )
+            by_replica = filter(None, comm.all_gather_objects((outputs, losses) if engine.reports else None))
+            all_outputs, all_losses = map(np.concatenate, zip(*by_replica, strict=True))
             history.append(Step(all_outputs, float(all_losses.mean() / counted), gradients, weights))
         return history
 
