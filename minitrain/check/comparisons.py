@@ -62,7 +62,10 @@ class Comparison:
 
 
 class Check:
-    """Every method is collective. `make_trainer` gets a fresh copy of `model` for each run."""
+    """Every method is collective. `make_trainer` gets a fresh copy of `model` for each run.
+
+    `comm` is the whole job, with ordered collectives.
+    """
 
     def __init__(
         self,
@@ -76,6 +79,10 @@ class Check:
         self._make_trainer, self._model, self._examples, self._comm = make_trainer, model, examples, comm
         self._exact = (
             exact  # Asked for; it is not in `settings`, which would then need all sizes to be given.
+        )
+        is_ordered = settings.collectives == "ordered"
+        self._given_comm = (
+            comm if is_ordered else Communicator(settings.collectives, timeout=settings.timeout)
         )
         self._alone = comm.split(comm.rank)
         self.steps = STEPS if settings.steps is None else settings.steps
@@ -106,11 +113,12 @@ class Check:
         given = replace(self.settings, stage=stage)
         title = f"{stage} on {self._comm.size} rank{'s' * (self._comm.size > 1)} and one process"
         try:
-            trainer = self._trainer(replace(given, exact=True), self._comm)
+            collectives = given.collectives if self._exact else "ordered"
+            trainer = self._trainer(replace(given, exact=True, collectives=collectives), self._comm)
         except UsageError as refusal:
             if self._exact:
                 raise
-            self._trainer(given, self._comm)  # It raises if the fault is not with `exact`.
+            self._trainer(given, self._given_comm)  # It raises if the fault is not with `exact`.
             yield Comparison(f"{title}, with --exact", left_out=str(refusal))
         else:
             ours = _recorded(trainer, self.steps)
@@ -118,7 +126,7 @@ class Check:
         if not self._exact:
             wide = replace(given, **_FLOAT64)
             # Without `exact`, a rank's gradient buffer may hold its earlier micro-batches too.
-            loose = without(_recorded(self._trainer(wide, self._comm), self.steps), "weight gradient")
+            loose = without(_recorded(self._trainer(wide, self._given_comm), self.steps), "weight gradient")
             yield self._compared(
                 f"{title}, without --exact, in float64",
                 lambda: findings(loose, self._reference(wide), _SAME_CODE),

@@ -73,7 +73,7 @@ def _check(world: "Communicator") -> int:
     exact = given.pop("exact", False)
     apply_rank_count(given, world.size)
     settings = recipe_settings(**given)
-    comm = Communicator(settings.collectives, timeout=settings.timeout)
+    comm = Communicator(timeout=settings.timeout)
     task = recipe_named(settings.recipe).task(settings, comm)
     examples = Examples(task.train, settings.train_samples, None, task.preprocess).count
     check = Check(make_trainer, task.model, task.settings, examples, comm, exact)

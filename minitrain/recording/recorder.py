@@ -84,7 +84,8 @@ class Recorder:
     def _note_shards(self, key: Key, state: UnitState, owned: Array) -> None:
         """A ZeRO shard is a part of its tensor with zeros around it, since zeros add nothing to a fingerprint."""
         is_shard = len(owned) < state.layout.size
-        shard_of = f"{state.zero_stage.unit.name} on {state.comm.ranks_in(self._world)}" if is_shard else ""
+        number = self._engine._optimizer.units.index(state)
+        shard_of = f"unit {number} of {state.comm.ranks_in(self._world)}" if is_shard else ""
         for parameter in state.layout.parameters:
             if parameter.name in state.parts:
                 in_tensor, in_owned = state.parts[parameter.name]
@@ -113,5 +114,7 @@ class Recorder:
         during, layer, micro_batch = self._layers.position
         if threading.current_thread().name.startswith("minitrain overlap"):
             layer, micro_batch = "", None
+        elif not during and call["group"] in ("tensor", "context"):  # Outside the layers, only it uses these.
+            during = "loss"
         where = {"during": during, "layer": layer, "micro_batch": micro_batch}
         self._recording.collectives.append(Collective(self._step, self._world.rank, **where, **call))

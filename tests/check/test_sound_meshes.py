@@ -86,7 +86,7 @@ def checked(world, count):
         def make(model, settings, comm, data=data, loss=loss):
             return Trainer(model, data, (), replace(settings), loss=loss, comm=comm)
 
-        check = Check(make, model, settings, len(data[0]), comms[settings.collectives], exact=False)
+        check = Check(make, model, settings, len(data[0]), world, exact=False)
         changed = {k: v for k, v in vars(settings).items() if v != getattr(Settings, k)}
         results[f"{seed}: {changed}"] = [
             (c.fails, c.findings and len(c.findings.pairs), str(c)) for c in check.comparisons()

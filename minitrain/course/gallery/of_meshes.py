@@ -115,8 +115,8 @@ DOUBLED_EXPERTS = Bug(
     mesh="--ep-size 2",
     edits={
         "parallel/experts.py::ExpertParallel.backward": (
-            "self._dispatch(dy, cache.counts)\n        return self._combine(",
-            "self._dispatch(dy * self.group.size, cache.counts)\nreturn 1 / self.group.size * self._combine(",
+            "_by_rank(dy, cache.counts))\n        return self.to_sources(",
+            "_by_rank(dy * self.group.size, cache.counts))\nreturn 1 / self.group.size * self.to_sources(",
         )
     },
     shows=located("reduction", r"the summed gradient of \S+experts", "exactly 2 times"),
