@@ -91,6 +91,7 @@ def test_llama_8b_fits_under_zero3_and_scales():
     assert many == pytest.approx(few, rel=0.1)
     slow = plan(f"{flags} --ranks 128 --bandwidth 10Gbit")["zero3"]
     assert slow["step_seconds"] > 3 * few and slow["bound_by"] == "data traffic"
+    assert plan(f"{flags} --ranks 32768")["zero3"]["bound_by"] == "data traffic"  # By a long ring's latency.
 
 
 @pytest.mark.parametrize(

@@ -25,15 +25,17 @@ class Cluster:
     local_share: float = 0.59  # Of NVLink's rate, in collectives.
     flash_share: float = 0.41  # Of the products' rate, in flash attention.
 
-    def ring_seconds(self, size: float, ranks: int, stride: int) -> float:
+    def ring_seconds(self, size: float, ranks: int, stride: int, in_all_reduce: bool = False) -> float:
         """A reduce-scatter or all-gather of `size` bytes, in a group of `ranks` that lie `stride` apart.
 
-        A ring enters and leaves each machine once, and can use the network links of all its members there.
+        A ring enters and leaves each machine once, and can use the network links of all its members there. It pays
+        the latency at every machine. For a whole all-reduce, NCCL has a tree that pays it only at every level.
         """
-        rate = self.local_share * self.local_bandwidth
-        if (local := self._in_one_machine(ranks, stride)) < ranks:
+        rate, local = self.local_share * self.local_bandwidth, self._in_one_machine(ranks, stride)
+        if local < ranks:
             rate = min(rate, local * self.network_bandwidth)
-        return size * (ranks - 1) / ranks / rate + self.latency * math.log2(ranks)
+        hops = math.log2(ranks) if in_all_reduce else math.log2(local) + ranks / local - 1
+        return size * (ranks - 1) / ranks / rate + hops * self.latency
 
     def all_to_all_seconds(self, size: float, ranks: int, stride: int) -> float:
         """Each rank deals `size` bytes out evenly. What goes to other machines has only its own network link."""
