@@ -144,7 +144,11 @@ def test_weights_that_are_not_finite_fail_a_run_and_are_warned_of_in_an_older_on
     last = max(name for name in tensors if name.startswith("weights/"))
     tensors[last].flat[0] = np.nan
     write_checkpoint(Path("run/checkpoint.h5"), tensors.items(), 0, reader.state)
-    assert all(f"{last} in run is not finite" in said for said in hand_on("run"))
+    with pytest.warns(UsageWarning, match=f"{last} in run is not finite"):
+        assert command(["export", "run", "--to", "w.safetensors", "--overwrite"]) == 0
+    with pytest.warns(UsageWarning, match=f"{last} in run is not finite"):
+        assert command(["predict", "run", "--out", "found.csv"]) == 2
+    assert "outputs that are not finite" in capsys.readouterr().err and not Path("found.csv").exists()
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "one-cycle", "piecewise"])
