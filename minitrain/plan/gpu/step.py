@@ -133,7 +133,8 @@ class GpuStep:
     def _gather_seconds(self, piece: PieceCost) -> float:
         """Of one all-gather of a piece's weights, or one reduce-scatter of its gradients."""
         return sum(
-            self.cluster.ring_seconds(2 * w.parameters, w.ranks, stride, not self._sharded) for w, stride in self._groups(piece)
+            self.cluster.ring_seconds(2 * w.parameters, w.ranks, stride, not self._sharded)
+            for w, stride in self._groups(piece)
         )
 
     def _with_zero(self, piece: PieceCost, gather: float) -> Array:
