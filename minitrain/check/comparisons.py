@@ -132,7 +132,7 @@ class Check:
                 lambda: findings(loose, self._reference(wide), _SAME_CODE),
             )
 
-    def of_cuts(self) -> Iterator[Comparison]:
+    def of_cuts(self, across_micro_batches: bool = True) -> Iterator[Comparison]:
         """One process runs the same slices, blocks and micro-batches as the mesh, and so shares their faults."""
         cut = replace(self.settings, **_FLOAT64, **_ONE_PROCESS)
         plain = replace(cut, slices=1, context_blocks=1)
@@ -143,7 +143,8 @@ class Check:
                 f"one process with {cuts} and without, in float64",
                 lambda: _of_totals(self._reference(cut, 1), self._reference(plain, 1)),
             )
-        yield _while_others_wait(self._comm, lambda: self._of_micro_batches(plain))
+        if across_micro_batches:
+            yield _while_others_wait(self._comm, lambda: self._of_micro_batches(plain))
 
     def _of_micro_batches(self, settings: Settings) -> Comparison:
         """What rightly depends on the micro-batch is switched off: BatchNorm's statistics and the balance term."""

@@ -31,13 +31,15 @@ def check_stages(
     loss: Loss = nn.cross_entropy,
     steps: int = STEPS,
     ranks: int | None = None,
+    across_micro_batches: bool = True,
     **options: Any,
 ) -> dict[str, float]:
     """Return each ZeRO stage's largest relative difference; raise AssertionError at the first tensor that differs.
 
     Copies of the model take `steps` steps of SGD on this one batch. `options` are the Engine's, such as `tp_size`,
     and `micro_batch_size`. Under mpirun the job's ranks are used. Otherwise `ranks` are started: by default as
-    many as the mesh needs, and at least two.
+    many as the mesh needs, and at least two. Turn `across_micro_batches` off for a loss or a layer that is
+    meant to depend on the micro-batch.
     """
     if not len(x) or len(x) != len(targets):
         raise UsageError(f"the check needs a batch, but got {len(x)} inputs and {len(targets)} targets")
@@ -45,15 +47,25 @@ def check_stages(
         raise UsageError(f"check_stages has no option {min(unknown)}; it takes {', '.join(sorted(_OPTIONS))}")
     stages = [options["stage"]] if "stage" in options else list(STAGES)
     exact = bool(options.pop("exact", False))
+    options = {"precision": "fp64", "bucket_size": 0} | options
     settings = Settings(
-        **{"precision": "fp64", "bucket_size": 0} | options,
+        **options,
         steps=whole_number("steps", steps, 1),
         batch_size=len(x),
         shuffle=False,
         optimizer="sgd",
         lr=0.01,
     )
-    check = partial(_check, model, (np.asarray(x), np.asarray(targets)), loss, settings, stages, exact)
+    check = partial(
+        _check,
+        model,
+        (np.asarray(x), np.asarray(targets)),
+        loss,
+        settings,
+        stages,
+        exact,
+        across_micro_batches,
+    )
     ranks = least_ranks(vars(settings)) if ranks is None else ranks
     outcome = check(Communicator()) if under_mpirun() else launch(check, ranks=ranks)[0]
     if isinstance(outcome, str):
@@ -68,6 +80,7 @@ def _check(
     settings: Settings,
     stages: list[str],
     exact: bool,
+    across_micro_batches: bool,
     comm: Communicator,
 ) -> dict[str, float] | str:
     def make_trainer(model: nn.Layer, settings: Settings, comm: Communicator) -> Trainer:
@@ -76,7 +89,7 @@ def _check(
     check = Check(make_trainer, model, settings, len(batch[0]), comm, exact)
     worst = dict.fromkeys(stages, 0.0)
     for stage in (*stages, None):
-        for comparison in check.of_mesh(stage) if stage else check.of_cuts():
+        for comparison in check.of_mesh(stage) if stage else check.of_cuts(across_micro_batches):
             if comparison.fails:
                 return str(comparison)
             if stage and comparison.findings:

@@ -67,7 +67,8 @@ def _check(world: "Communicator") -> int:
     def make_trainer(model: Any, settings: Any, comm: Communicator) -> Any:
         return task_trainer(replace(task, model=model, settings=settings), comm)
 
-    given = {name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(sys.argv[1]).items()}
+    given: dict[str, Any] = json.loads(sys.argv[1])
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     if given.get("recipe", "mlp") in IMAGE_RECIPES:
         given.setdefault("data", "mnist-sample")  # A few steps are not worth a download.
     exact = given.pop("exact", False)

@@ -38,13 +38,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _answer(bug: Bug) -> str:
     broken, sound = hunt_files(bug), hunt_files(bug, planted=False)
-    cure = [
-        line
-        for name in sound
-        if broken[name] != sound[name]
-        for line in difflib.unified_diff(
-            *(f[name].decode().split("\n") for f in (broken, sound)), name, name, lineterm=""
-        )
-    ]
+    cure: list[str] = []
+    for name in (name for name in sound if broken[name] != sound[name]):
+        wrong, right = broken[name].decode().split("\n"), sound[name].decode().split("\n")
+        cure += difflib.unified_diff(wrong, right, name, name, lineterm="")
     story = textwrap.fill(" ".join(bug.story.split()), 100)
     return "\n\n".join([bug.description, story, f"The report: {bug.report}", "\n".join(["The cure:", *cure])])

@@ -5,7 +5,6 @@ the ranks' records must fit together; check/deliveries.py sees to that.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from minitrain.comm import Communicator
@@ -104,7 +103,8 @@ class CollectiveRecorder:
         return dict(enumerate(map(_flat, np.array_split(np.ravel(x), self._group.size))))
 
     def _reduced(self, name: str, gave: ByRank, got: Fingerprint, op: str, result: Array) -> None:
-        epsilon = ml_dtypes.finfo(np.float64 if result.dtype.kind in "iub" else result.dtype).eps
+        one = np.ones((), np.float64 if result.dtype.kind in "iub" else result.dtype)
+        epsilon = np.nextafter(one, one + one) - one  # np.finfo does not know bfloat16.
         self._moved(name, gave, {self._group.rank: got}, op=op, epsilon=float(epsilon))
 
     def _moved(self, name: str, gave: ByRank, got: ByRank, **reduction: Any) -> None:

@@ -116,5 +116,5 @@ class Recorder:
             layer, micro_batch = "", None
         elif not during and call["group"] in ("tensor", "context"):  # Outside the layers, only it uses these.
             during = "loss"
-        where = {"during": during, "layer": layer, "micro_batch": micro_batch}
+        where: dict[str, Any] = {"during": during, "layer": layer, "micro_batch": micro_batch}
         self._recording.collectives.append(Collective(self._step, self._world.rank, **where, **call))

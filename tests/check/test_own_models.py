@@ -72,6 +72,7 @@ def verdicts(world):
         "weights": (Faulty(world.rank, weights=True), {"stage": "zero3", "precision": "fp32"}),
         "mixes features": (SlightlyMixing(), {"tp_size": 2}),
         "mixes examples": (Centred(), {"stage": "ddp"}),
+        "meant to mix": (Centred(), {"stage": "ddp", "across_micro_batches": False}),
         "loss": (nn.ReLU(), {"loss": divided_loss, "stage": "ddp"}),
         "BatchNorm and loss": (nn.BatchNorm(8), {"loss": divided_loss, "stage": "ddp"}),
         "BatchNorm": (nn.BatchNorm(8), {"stage": "zero2"}),
@@ -107,7 +108,7 @@ def test_a_fault_is_named_on_every_rank(case, parts):
     assert first[case] == second[case] and all(part in first[case] for part in parts), first[case]
 
 
-@pytest.mark.parametrize("case", ["BatchNorm", "experts", "pipeline"])
+@pytest.mark.parametrize("case", ["BatchNorm", "meant to mix", "experts", "pipeline"])
 def test_what_is_right_raises_no_alarm(case):
     worst = on_ranks(2, verdicts)[0][case]
     assert isinstance(worst, dict) and max(worst.values()) < 1e-10, worst
