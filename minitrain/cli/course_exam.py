@@ -7,7 +7,7 @@ from pathlib import Path
 from minitrain.course.exam.marking import mark, write_marks
 from minitrain.course.exam.papers import KEYS, draw_papers, exam_files, read_papers
 from minitrain.course.exam.questions import KINDS
-from minitrain.course.exam.tables import read_roster
+from minitrain.course.exam.rosters import read_roster
 from minitrain.course.output import write_folder
 from minitrain.errors import UsageError, printable
 

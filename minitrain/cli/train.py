@@ -6,14 +6,17 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minitrain.cli.parser import Parser
 from minitrain.cli.ranks import run_on_ranks
 from minitrain.errors import UsageError
+from minitrain.validation import flag
 
 if TYPE_CHECKING:
     from minitrain.comm import Communicator
+    from minitrain.train.settings import Settings
 
 MISSED_TARGET = 21
 _MESH_SIZES = "tp_size", "pp_size", "cp_size"
@@ -34,12 +37,10 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
     from minitrain.cli.flags import add_training_flags
     from minitrain.comm.shared_errors import on_first_rank
     from minitrain.recipes.assembly import recipe_config, recipe_trainer
-    from minitrain.recipes.catalogue import recipe_settings, with_one_length
+    from minitrain.recipes.catalogue import recipe_settings
     from minitrain.runs.folder import CHECKPOINT
     from minitrain.runs.folder_writer import named_folder
-    from minitrain.runs.resume import require_same_training
     from minitrain.train.guards import MissedTarget
-    from minitrain.train.settings import Settings, training_part_of
 
     parser = Parser(
         prog=f"python -m minitrain.{stage}", description=f"Train with {stage}, under mpirun or alone."
@@ -57,26 +58,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
         if overwrite or (out is not None and out.resolve() != resume.resolve()):
             raise UsageError("--resume goes on in its own folder, so it takes neither --out nor --overwrite")
         config = recipe_config(resume, world)
-        out, saved = resume, Settings.from_config(config)
-        keeps_mesh = config.get("ranks") == world.size and not given.keys() & {*_MESH_SIZES, "ep_size"}
-        for name in (*_MESH_SIZES, "ep_size"):
-            given.setdefault(name, getattr(saved, name) if keeps_mesh else 1)
-        if saved.exact and (saved.slices or 1) % max(given["tp_size"], 1):
-            raise UsageError(
-                f"the exact run in {resume} began with --slices {saved.slices or 1}, which fixes its bits and is no "
-                f"multiple of --tp-size {given['tp_size']}. Go on with replicas or --pp-size, or begin a new run "
-                "with --slices and --init-from"
-            )
-        if saved.exact and (saved.context_blocks or 1) % max(given["cp_size"], 1):
-            raise UsageError(
-                f"the exact run in {resume} began with --context-blocks {saved.context_blocks or 1}, which fixes its "
-                f"bits and is no multiple of --cp-size {given['cp_size']}. Begin a new run with --context-blocks and "
-                "--init-from"
-            )
-        apply_rank_count(given, world.size)
-        given.setdefault("steps", None)
-        settings = replace(saved, **with_one_length(given))
-        require_same_training(training_part_of(config), settings.training_part(), resume)
+        out, settings = resume, _resumed_settings(resume, config, given, world.size)
         restored = config if on_first_rank(world, (resume / CHECKPOINT).exists) else None
 
     try:
@@ -86,6 +68,29 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
             print(f"minitrain: {missed}", file=sys.stderr)
         return MISSED_TARGET
     return 0
+
+
+def _resumed_settings(folder: Path, config: dict[str, Any], given: dict[str, Any], ranks: int) -> "Settings":
+    """A resumed run keeps its mesh, unless the number of ranks or one of the mesh's flags is changed."""
+    from minitrain.recipes.catalogue import with_one_length
+    from minitrain.runs.resume import require_same_training
+    from minitrain.train.settings import Settings, training_part_of
+
+    saved, sizes = Settings.from_config(config), (*_MESH_SIZES, "ep_size")
+    keeps_mesh = config.get("ranks") == ranks and not given.keys() & sizes
+    for name in sizes:
+        given.setdefault(name, getattr(saved, name) if keeps_mesh else 1)
+    for cut, size in (("slices", "tp_size"), ("context_blocks", "cp_size")):
+        if saved.exact and (count := getattr(saved, cut) or 1) % max(given[size], 1):
+            raise UsageError(
+                f"the exact run in {folder} began with {flag(cut)} {count}, which fixes its bits and is no "
+                f"multiple of {flag(size)} {given[size]}. Go on with replicas or --pp-size, or begin a new run "
+                f"with {flag(cut)} and --init-from"
+            )
+    apply_rank_count(given, ranks)
+    settings = replace(saved, **with_one_length({"steps": None} | given))
+    require_same_training(training_part_of(config), settings.training_part(), folder)
+    return settings
 
 
 def apply_rank_count(given: dict[str, Any], ranks: int) -> None:

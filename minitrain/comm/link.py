@@ -76,6 +76,6 @@ class Link:
         return [*range(self.rank + 1, self.size), *range(self.rank)]
 
     def pieces(self, array: Array) -> list[Array]:
-        """A flat array as `size` consecutive views, one a rank. Their lengths differ by one at most."""
+        """A flat array as `size` consecutive views, one per rank. Their lengths differ by one at most."""
         length, ranks = len(array), self.size
         return [array[length * rank // ranks : length * (rank + 1) // ranks] for rank in range(ranks)]

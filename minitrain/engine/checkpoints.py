@@ -79,9 +79,8 @@ def _verified(tensors: FullTensors, reader: CheckpointReader) -> tuple[dict[str,
     frozen |= {name for name, parameter in tensors.parameters.items() if parameter.frozen}
     for key in sorted(stored ^ contents.keys()):
         name = key.split("/", 2 if key.startswith("optimizer/") else 1)[-1]
-        if (
-            key.startswith("weights/") or name not in frozen
-        ):  # State of weights that either side freezes may differ.
+        # The optimiser state of weights that either side freezes may differ.
+        if key.startswith("weights/") or name not in frozen:
             raise UsageError(f"{reader.path} is from another model or optimiser: only one has {key}")
     for key in filter(stored.__contains__, contents):
         tensor, shape = reader.read(key), tensors.shapes[contents[key][1]]

@@ -67,9 +67,8 @@ class ExpertUnits:
         mesh = self._mesh
         if self._replicas is None:
             self._replicas = mesh.expert_replicas
-            if (
-                self._options.overlap and mesh.expert_replicas is mesh.sharding
-            ):  # Another thread uses that group.
+            # With overlap, another thread uses the sharding group.
+            if self._options.overlap and mesh.expert_replicas is mesh.sharding:
                 self._replicas = mesh.sharding.split(0)
                 self._replicas.traffic = mesh.sharding.traffic
                 self._replicas.add_in_trees_of(mesh.context.size)
@@ -83,9 +82,8 @@ def require_expert_fit(model: nn.Layer, ranks: int, options: EngineOptions) -> N
         raise UsageError("--ep-size shares out experts, but this model has none; give --experts")
     found = [member for _, member in walk(model, every_name=True)] if mixtures else []
     uses = Counter(map(id, found))
-    uses.subtract(
-        id(p) for each in found if isinstance(each, LoRA) for p in (each.weight, each.bias)
-    )  # Aliases.
+    # A LoRA gives its base's parameters a second name, which is no tie.
+    uses.subtract(id(p) for each in found if isinstance(each, LoRA) for p in (each.weight, each.bias))
     for mixture in mixtures:
         if mixture.experts.named_buffers() or any(
             uses[id(p)] > 1 for p in mixture.experts.named_parameters().values()

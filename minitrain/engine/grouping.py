@@ -97,8 +97,8 @@ def make_units(
 
 def units_of(
     groups: list[list[ChainLink]],
-    stages: list[int],
-    stage: int,
+    pipeline_ranks: list[int],
+    pipeline_rank: int,
     *,
     ranks: int,
     dtype: DType,
@@ -106,7 +106,7 @@ def units_of(
     meter: Meter,
     wrap: Callable[[nn.Layer], nn.Layer] = lambda layer: layer,
 ) -> list[Unit]:
-    """A unit for each group that `stages` puts in this pipeline `stage`.
+    """A unit for each group that `pipeline_ranks` puts on this `pipeline_rank`.
 
     It lies inside a `TiedCopy` for each set of weights that it shares with other groups.
     """
@@ -121,7 +121,7 @@ def units_of(
 
     units = []
     for number, group in enumerate(groups):
-        if stages[number] != stage:
+        if pipeline_ranks[number] != pipeline_rank:
             continue
         weighted = [link.name for link in group if link.parameters]
         name = weighted[0] if len(weighted) == 1 else f"{weighted[0]}…{weighted[-1]}"
@@ -129,7 +129,8 @@ def units_of(
         unit = unit_for(name, wrap(_runnable(group, dtype, recompute)), own, ranks, dtype, meter)
         for (numbers, _), tied in ties.items():
             if number in numbers:
-                unit = TiedCopy(tied, unit, ranks, number == numbers[0], [stages[n] for n in numbers])
+                homes = [pipeline_ranks[n] for n in numbers]
+                unit = TiedCopy(tied, unit, ranks, number == numbers[0], homes)
         units.append(unit)
     return units
 

@@ -17,7 +17,7 @@ from minitrain.nn.containers import recomputed_runs
 from minitrain.nn.kernels.half import is_half
 from minitrain.nn.mixed_precision import with_storage
 
-# Bytes an example, by the number of the buffer. A ReLU's output is the next layer's input, and in a union of
+# Bytes per example, by the number of the buffer. A ReLU's output is the next layer's input, and in a union of
 # these it counts once.
 Buffers = dict[Hashable, float]
 
@@ -40,7 +40,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes an example."""
+    """Bytes per example."""
 
     kept: float  # From forward until backward.
     recomputed: float  # The most that recomputation adds to that, during backward.

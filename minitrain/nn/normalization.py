@@ -63,9 +63,8 @@ class BatchNorm(Layer):
         """
         x, mean, variance, training = cache
         m = max(x.size // x.shape[-1], 1)
-        if (
-            training and x.size == x.shape[-1]
-        ):  # x̂ would be 0 whatever x is, and nothing before this layer could learn.
+        # With one value per channel, x̂ would be 0 whatever x is, and nothing before this layer could learn.
+        if training and x.size == x.shape[-1]:
             raise UsageError("BatchNorm needs more than one value per channel; give it a larger micro-batch")
         sigma = np.sqrt(variance + self.eps)
         centred = x - per_channel(mean, x)

@@ -1,7 +1,7 @@
 """Plain data parallelism: every rank holds everything, and all of them make the same update.
 
 With fp32 Adam a rank holds 16Ψ bytes: 4 of parameters, 4 of gradients and 8 of optimiser state for each of
-the Ψ parameters. It sends 2Ψ elements a step, in one all-reduce.
+the Ψ parameters. It sends 2Ψ elements per step, in one all-reduce.
 """
 
 from minitrain.comm import Communicator

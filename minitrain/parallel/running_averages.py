@@ -1,4 +1,4 @@
-"""Running statistics, such as BatchNorm's, moved once a step by the mean over all ranks' micro-batches."""
+"""Running statistics, such as BatchNorm's, moved once per step by the mean over all ranks' micro-batches."""
 
 import numpy as np
 

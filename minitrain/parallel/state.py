@@ -41,9 +41,8 @@ class UnitState:
             kind = "parameters" if unit.frozen else "optimizer"
             self.weights = comm.meter.zeros(kind, len(self.weights), np.dtype(np.float32))
         self.arrays = {"weights": self.weights}
-        self._left_out: dict[
-            tuple[str, str], int
-        ] = {}  # The elements that an array skips before a parameter.
+        # The elements that an array skips before a parameter.
+        self._left_out: dict[tuple[str, str], int] = {}
         for array in dict.fromkeys(array for p in self.layout.parameters for array in state_names(p.name)):
             left_out = 0
             for name, (_, part) in self.parts.items():

@@ -18,7 +18,7 @@ def tree_sum(terms: Sequence[Array], group: Communicator) -> Array:
 
     A rank adds up the largest subtrees that it holds whole. The rest is an all-reduce taken apart: each rank gets
     one piece of every subtree, finishes the tree for that piece, and shares it. Where each rank's slices are one
-    subtree, as on 2, 4 or 8 ranks or with one slice a rank, that sends what an all-reduce does.
+    subtree, as on 2, 4 or 8 ranks or with one slice per rank, that sends what an all-reduce does.
     """
 
     def total(span: Span, known: dict[Span, Array]) -> Array:

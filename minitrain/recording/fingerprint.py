@@ -12,6 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from minitrain.nn.arrays import Array
+from minitrain.randomness import STRIDE, mix
 
 _PROJECTIONS = 4
 
@@ -20,9 +21,8 @@ _PROJECTIONS = 4
 class Fingerprint:
     """That of zeros is `Fingerprint()`."""
 
-    bits: int = (
-        0  # Σ key · bit pattern, modulo 2⁶⁴. Integers add exactly, so this says "equal" or "not equal".
-    )
+    # Σ key · bit pattern, modulo 2⁶⁴. Integers add exactly, so this says "equal" or "not equal".
+    bits: int = 0
     # Σ key · value, for real keys of about ±1. These are linear, so they say by how much two tensors differ.
     projections: tuple[float, ...] = (0.0,) * _PROJECTIONS
     squares: float = 0.0  # Σ value²
@@ -64,10 +64,7 @@ def fingerprint(x: Array, places: Mapping[int, Array] | None = None) -> Fingerpr
 
 @lru_cache(maxsize=64)
 def _keys(axis: int, places: bytes) -> tuple[Array, Array]:
-    """For each place an odd integer, and four reals between ½ and 1½ in size. The mixing is SplitMix64's."""
-    z = (np.frombuffer(places, np.uint64) + np.uint64((axis + 1) << 56)) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    z ^= z >> 31
+    """For each place an odd integer, and four reals between ½ and 1½ in size."""
+    z = mix((np.frombuffer(places, np.uint64) + np.uint64((axis + 1) << 56)) * STRIDE)
     uniform = z.view(np.int16).reshape(-1, _PROJECTIONS) / 2**15
     return z | 1, uniform + np.copysign(0.5, uniform)

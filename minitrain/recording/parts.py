@@ -14,9 +14,8 @@ from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
 from minitrain.parallel.vocabulary import SplitUnembedding
 from minitrain.recording.fingerprint import Fingerprint, fingerprint
 
-Part = tuple[
-    int | None, int | None, Fingerprint
-]  # A block, a slice, and the fingerprint of what lies in both.
+# A block, a slice, and the fingerprint of what lies in both.
+Part = tuple[int | None, int | None, Fingerprint]
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,7 +44,7 @@ class Fit:
         if self.settings.steps != 0:
             guards.require_a_batch(self.settings, trainer.train_examples.count)
         self.loads_before = trainer.engine.loads
-        self.users = list(trainer.callbacks)
+        self.user_callbacks = list(trainer.callbacks)
         self.folder: RunFolder | None = None
         self.display: Display | None = None
         self.board: tensorboard.TensorBoard | None = None
@@ -63,13 +63,13 @@ class Fit:
         trainer = self.trainer
         trainer.signal, trainer.stop_requested = 0, False
         with surviving_closed_streams(), ExitStack() as stack, memory_check.explaining_memory_errors():
-            stack.callback(setattr, trainer, "callbacks", self.users)
+            stack.callback(setattr, trainer, "callbacks", self.user_callbacks)
             stack.enter_context(noting_signals(lambda number: setattr(trainer, "signal", number)))
             trainer.fingerprints()
             if self.resume:
                 self._keep_defaults()
             with self.comm.without_deadline():
-                self.expected = memory_check.require_memory(trainer) if self.last_step else None
+                self.activations = memory_check.require_memory(trainer) if self.last_step else None
                 self.path = on_first_rank(self.comm, lambda: self._open_folder(stack))
             if self.resume:
                 self._restore()
@@ -130,8 +130,8 @@ class Fit:
     def _start(self, stack: ExitStack) -> None:
         trainer, config = self.trainer, records.config_of(self.trainer)
         self.evaluations = on_first_rank(self.comm, lambda: self._open_logs(config))
-        self.may_be_stopped = any(self.comm.all_gather_objects(bool(self.users)))
-        self.measurements = Measurements(trainer, self.last_step, self.expected)
+        self.may_be_stopped = any(self.comm.all_gather_objects(bool(self.user_callbacks)))
+        self.measurements = Measurements(trainer, self.last_step, self.activations)
         self.checkpoints = Checkpoints(self.path / CHECKPOINT, self.folder, saved_step=self.step or None)
         on_rank_0: list[Callback] = []
         if self.folder and self.display:
@@ -142,7 +142,7 @@ class Fit:
             if self.settings.tensorboard:
                 self.board = stack.enter_context(closing(tensorboard.TensorBoard(self.folder, self.step + 1)))
                 on_rank_0.append(self.board)
-        trainer.callbacks = [self.measurements, *on_rank_0, *self.users, self.checkpoints]
+        trainer.callbacks = [self.measurements, *on_rank_0, *self.user_callbacks, self.checkpoints]
         if self.settings.record:
             trainer.callbacks.insert(0, stack.enter_context(closing(Fingerprints(trainer, self.folder))))
         for callback in trainer.callbacks:

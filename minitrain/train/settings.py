@@ -29,30 +29,10 @@ CHOICES = {
 # What a resumed run may change. The data may have moved, but its fingerprint must match.
 FREE_ON_RESUME = {
     *("stage", "collectives", "bucket_size", "overlap", "recompute", "timeout", "data"),
-    *(
-        "epochs",
-        "steps",
-        "target_accuracy",
-        "log_every",
-        "trace",
-        "record",
-        "tensorboard",
-        "checkpoint_every",
-    ),
-    *(
-        "train_steps",
-        "evaluate_every",
-        "eval_batch_size",
-        "init_from",
-        "test_data",
-        "token_type",
-        "tp_size",
-        "pp_size",
-        "cp_size",
-        "ep_size",
-        "pipeline",
-        "virtual_stages",
-    ),
+    *("epochs", "steps", "train_steps", "target_accuracy", "evaluate_every", "eval_batch_size"),
+    *("log_every", "trace", "record", "tensorboard", "checkpoint_every"),
+    *("init_from", "test_data", "token_type"),
+    *("tp_size", "pp_size", "cp_size", "ep_size", "pipeline", "virtual_stages"),
 }
 
 _CHECKS: dict[Callable[[str, Any], Any], tuple[str, ...]] = {
@@ -80,7 +60,7 @@ _NONE_IS_ZERO = ("weight_decay", "log_every")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    stage: str = "zero3"
+    stage: str = "zero3"  # The ZeRO stage.
     epochs: int = 1
     train_steps: int | None = None
     steps: int | None = None

@@ -9,7 +9,7 @@ import pytest
 from minitrain.course.exam.marking import is_right
 from minitrain.course.exam.papers import draw_papers, read_papers
 from minitrain.course.exam.questions import KINDS, Question
-from minitrain.course.exam.tables import Candidate, read_roster
+from minitrain.course.exam.rosters import Candidate, read_roster
 from minitrain.errors import UsageError
 
 SEED = "a secret of enough length"
@@ -28,7 +28,7 @@ def text_of(paper):
 
 
 def keys_of(paper):
-    return [key if isinstance(key := question.key, str) else f"{key:.4g}" for question in paper.questions]
+    return [f"{question.key:.4g}" for question in paper.questions]
 
 
 def filled(paper, answers):
@@ -46,7 +46,7 @@ def test_200_students_get_200_papers_and_no_key_is_common():
     assert len({tuple(keys_of(paper)) for paper in papers}) == len({paper.code for paper in papers}) == 200
     for questions in zip(*(paper.questions for paper in papers), strict=True):
         copied = [sum(is_right(other, str(one.key)) for other in questions) for one in questions[:20]]
-        assert sum(copied) / 20 < (10 if questions[0].unit else 40)
+        assert sum(copied) / 20 < 10
     assert draw_papers(roster[7:8], SEED, KINDS) == [papers[7]] != draw_papers(roster[7:8], SEED + "!", KINDS)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minitrain.course.exam.papers import Paper
 from minitrain.course.exam.questions import Question
-from minitrain.course.exam.tables import read_table
+from minitrain.course.exam.rosters import read_table
 from minitrain.course.gradebook import cell
 from minitrain.course.students import by_student
 from minitrain.errors import UsageError
@@ -36,9 +36,6 @@ def is_right(question: Question, answer: str) -> bool | None:
     """None if the answer cannot be read, or if its readings disagree, as those of 1,234 may."""
     if not (answer := " ".join(answer.split()).strip("*_`' ")):
         return False
-    if isinstance(question.key, str):
-        letter = re.fullmatch(r"\(?([a-z])[.)]?", answer, re.IGNORECASE)
-        return letter[1].upper() == question.key if letter else None
     number = _NUMBER.fullmatch(answer)
     if (
         not number
@@ -125,9 +122,8 @@ def _paper(path: Path) -> Iterator[tuple[str, str, Answers]]:
     answers: Answers = {}
     for number, answer in _ANSWER.findall(text):
         both = [answers.get(number, ""), answer.strip("*_` \t")]
-        answers[number] = " or ".join(
-            dict.fromkeys(filter(None, both))
-        )  # Two different answers are no number.
+        # Two different answers are no number.
+        answers[number] = " or ".join(dict.fromkeys(filter(None, both)))
     yield str(path), code[0].upper() if code else "", answers
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from minitrain.course.exam.questions import KINDS, Question
-from minitrain.course.exam.tables import Candidate
+from minitrain.course.exam.rosters import Candidate
 from minitrain.course.gradebook import cell
 from minitrain.course.output import render
 from minitrain.errors import UsageError, printable

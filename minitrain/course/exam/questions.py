@@ -10,8 +10,8 @@ ZERO_STAGES = ("DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3")
 @dataclass(frozen=True)
 class Question:
     text: str
-    unit: str  # Empty for a choice, whose key is a letter.
-    key: float | str
+    unit: str
+    key: float
     working: str  # How the key comes about.
     tolerance: float = 0.01  # As a share of the key.
 

@@ -74,21 +74,18 @@ def _score(assignment: Assignment, args: argparse.Namespace) -> int:
             print(outcome)
     else:
         result = grade(assignment, args.submission, tasks, args.seed, _show)
+        if args.gradescope:
+            args.gradescope.parent.mkdir(parents=True, exist_ok=True)
+            result.write_results(args.gradescope)
         if result.other_version:
-            if args.gradescope:
-                args.gradescope.parent.mkdir(parents=True, exist_ok=True)
-                result.write_results(args.gradescope)
             raise CourseError(result.note)
         if result.answers and args.autolab:
             print(f"\n{ANSWERS}:\n{result.answers_text}")
     print(f"{result.note}\n{result}")
-    if args.action == "grade" and args.gradescope:
-        args.gradescope.parent.mkdir(parents=True, exist_ok=True)
-        result.write_results(args.gradescope)
-    elif args.action == "grade" and args.autolab:
-        print(json.dumps(result.for_autolab()))
-    else:
+    if args.action == "score" or not (args.gradescope or args.autolab):
         return int(any(outcome.failure for outcome in result.outcomes))
+    if args.autolab:
+        print(json.dumps(result.for_autolab()))
     return 0  # To these two platforms, any other status means that the grader itself broke.
 
 

@@ -35,10 +35,8 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "sliding_window": (None,),
 }
-_FACTORS, _FIRST_CONTEXT = (
-    ("factor", "low_freq_factor", "high_freq_factor"),
-    "original_max_position_embeddings",
-)
+_FACTORS = ("factor", "low_freq_factor", "high_freq_factor")
+_FIRST_CONTEXT = "original_max_position_embeddings"
 
 
 def shape_from(config: Config) -> dict[str, Any]:
@@ -162,11 +160,8 @@ def _groups(name: str, shape: Mapping[str, Any]) -> int:
 
 def _parts(shape: Mapping[str, Any]) -> dict[str, dict[str, int | None]]:
     """For each of our parameters, their tensors that make it up. If there are several, with their rows."""
-    queries, keys, hidden = (
-        shape["heads"] * shape["head_dim"],
-        shape["kv_heads"] * shape["head_dim"],
-        shape["ffn_width"],
-    )
+    queries, keys = shape["heads"] * shape["head_dim"], shape["kv_heads"] * shape["head_dim"]
+    hidden = shape["ffn_width"]
     in_a_block: dict[str, dict[str, int | None]] = {
         "attention.branch.norm": {"input_layernorm": None},
         "attention.branch.qkv": {

@@ -39,9 +39,8 @@ class Published:
         layout = FORMATS[self.architecture]
         places, wanted = self._places(), layout.their_names(self.shape)
         tensors = LazyWeights(places, lambda name: read_tensor(*places[name]))
-        if (
-            _HEAD in places and _HEAD not in wanted
-        ):  # A tied weight is saved under either name, or under both.
+        # A tied weight is saved under either name, or under both.
+        if _HEAD in places and _HEAD not in wanted:
             if places.setdefault(layout.EMBEDDING, places[_HEAD]) != places[_HEAD] and not np.array_equal(
                 tensors[_HEAD], tensors[layout.EMBEDDING]
             ):
