@@ -1,49 +1,45 @@
 """A pipeline on paper: when each pass runs, if messages take no time and never hold up their sender."""
 
-from minitrain.parallel.schedules import BACKWARD, FORWARD
+from minitrain.parallel.schedules import BACKWARD, FORWARD, WEIGHTS
 
 
-def passes(schedule, stage, stages, micro_batches):
-    """One stage's whole step under `schedule`, as a list of (FORWARD or BACKWARD, micro-batch number)."""
-    order, begun = [], {FORWARD: 0, BACKWARD: 0}
-    instructions = schedule(stage, stages)
-    while begun[FORWARD] < micro_batches:
-        kind = next(instructions)
-        order.append((kind, begun[kind]))
-        begun[kind] += 1
-    return order + [(BACKWARD, number) for number in range(begun[BACKWARD], micro_batches)]
+def end_times(schedule, seconds):
+    """{instruction: when that pass ends}, if each starts as early as it can, from time 0.
 
-
-def end_times(orders, seconds):
-    """{(stage, kind, number): when that pass ends}, if each starts as early as it can, from time 0.
-
-    `orders[stage]` is a list as `passes` gives it, and a pass takes `seconds[kind][stage]`. Raises ValueError if the
-    stages would wait for each other for ever.
+    `schedule[rank]` is a list of Instructions, and a pass takes `seconds[kind][stage]`. Raises ValueError if the
+    ranks would wait for ever.
     """
-    ends, free, done = {}, [0] * len(orders), [0] * len(orders)
-    while len(ends) < sum(map(len, orders)):
+    last_stage = len(seconds["F"]) - 1
+    ends, free, done = {}, [0] * len(schedule), [0] * len(schedule)
+    while len(ends) < sum(map(len, schedule)):
         known = len(ends)
-        for stage, order in enumerate(orders):
-            for kind, number in order[done[stage] :]:
-                if kind == FORWARD:
-                    needed = [(stage - 1, FORWARD, number)] if stage > 0 else []
+        for rank, own in enumerate(schedule):
+            for instruction in own[done[rank] :]:
+                kind, number, stage = instruction
+                if kind == "F":
+                    needed = [("F", number, stage - 1)] if stage > 0 else []
+                elif kind == "B":
+                    needed = [("B", number, stage + 1) if stage < last_stage else ("F", number, stage)]
                 else:
-                    needed = [(stage, FORWARD, number)]
-                    needed += [(stage + 1, BACKWARD, number)] if stage < len(orders) - 1 else []
+                    needed = [("B", number, stage)]
                 if not all(other in ends for other in needed):
                     break
-                start = max([free[stage], *(ends[other] for other in needed)])
-                free[stage] = ends[stage, kind, number] = start + seconds[kind][stage]
-                done[stage] += 1
+                start = max([free[rank], *(ends[other] for other in needed)])
+                free[rank] = ends[instruction] = start + seconds[kind][stage]
+                done[rank] += 1
         if len(ends) == known:
-            raise ValueError("the stages wait for each other")
+            raise ValueError("the ranks wait for each other")
     return ends
 
 
-def drawing(ends, seconds):
-    """For whole seconds: a row for each stage, with digits for forward passes and letters for backward ones."""
-    rows = [["."] * int(max(ends.values())) for _ in seconds[FORWARD]]
-    for (stage, kind, number), end in ends.items():
-        mark = {FORWARD: "0123456789", BACKWARD: "abcdefghij"}[kind][number % 10]
-        rows[stage][int(end) - seconds[kind][stage] : int(end)] = mark * seconds[kind][stage]
-    return "\n".join(f"stage {stage}  {''.join(row)}" for stage, row in enumerate(rows))
+def drawing(schedule, seconds):
+    """For whole seconds: a row for each rank, with digits for F, letters for B and capitals for W."""
+    ends, rows = end_times(schedule, seconds), []
+    marks = {FORWARD: "0123456789", BACKWARD: "abcdefghij", WEIGHTS: "ABCDEFGHIJ"}
+    for rank, own in enumerate(schedule):
+        row = ["."] * int(max(ends.values()))
+        for kind, number, stage in own:
+            end, length = int(ends[kind, number, stage]), seconds[kind][stage]
+            row[end - length : end] = marks[kind][number % 10] * length
+        rows.append(f"rank {rank}  {''.join(row)}")
+    return "\n".join(rows)

@@ -2,53 +2,36 @@
 
 from minitrain.course.checking import Mistake
 
-# It sends as early as it can, where the reference sends as late as it can.
+START = "self.group.start_send(Message(message.array, (to, message.note)), self.stage_ranks[to.stage])"
+
 PLAIN = {
-    "Pipeline.__init__": """
-super().__init__(model, observations)
-self.group, self.schedule, self.queue, self.inbox = group, schedule, [], None
-self.steps = schedule(group.rank, group.size)
-self.upcoming, self.dx = next(self.steps), None
+    "zero_bubble_h1": """
+schedule = one_forward_one_backward(ranks, micro_batches)
+for rank, own in enumerate(schedule):
+    for k in range(micro_batches):
+        after = Instruction("B", k + rank, rank)
+        own.insert(own.index(after) + 1 if after in own else len(own), Instruction("W", k, rank))
+return schedule
 """,
-    "Pipeline.forward": """
-rank, is_last = self.group.rank, self.group.rank == self.group.size - 1
-if rank > 0:
-    parcel, self.dx = self.group.send_receive(self.dx, rank - 1, rank - 1), None
-    x = parcel.array
-    if context.draws is not None:
-        context.draws.update(parcel.note)
-elif x is not None:
-    x = x.copy()
-y, caches = self.model.forward(x, context)
-if context.training:
-    self.most_in_flight = max(self.most_in_flight, len(self.queue) + 1)
-    self.upcoming = next(self.steps)
-if is_last:
-    return y, caches
-source = rank + 1 if context.training and self.upcoming == BACKWARD else None
-self.inbox = self.group.send_receive(Message(y, context.draws or {}), rank + 1, source)
-return None, caches
-""",
-    "Pipeline.backward": """
-self.queue += [owed] if owed else []
-rank = self.group.rank
-while self.queue and (self.upcoming == BACKWARD or owed is None):
-    oldest = self.queue.pop(0)
-    if self.dx:
-        self.group.send_receive(self.dx, rank - 1, None)
-    if rank < self.group.size - 1:
-        oldest.dy, self.inbox = (self.inbox or self.group.send_receive(None, 0, rank + 1)).array, None
-    dx = self.run_backward(oldest, oldest.dy)
-    self.dx, self.upcoming = Message(dx) if rank else None, next(self.steps)
-if owed and owed.last:
-    self.drain()
-""",
-    "Pipeline.drain": """
-self.backward(None)
-if self.dx:
-    self.group.send_receive(self.dx, self.group.rank - 1, None)
-self.steps = self.schedule(self.group.rank, self.group.size)
-self.upcoming, self.dx = next(self.steps), None
+    "Pipeline.run": """
+held = {}
+for place, (kind, k, s) in enumerate(instructions):
+    last = all(later.stage != s for later in instructions[place + 1 :])
+    if kind == "F":
+        y, caches = self._forward(k, s, *inputs[k])
+        held[k, s] = [loss_gradient(k, y) if s == self.last_stage else None, caches]
+        self.most_in_flight = max(self.most_in_flight, len(held) / len(self.stages))
+    elif kind == "W":
+        self.stages[s].backward(*held.pop((k, s)), last=last)
+    else:
+        with around_backward(k):
+            if s != self.last_stage:
+                held[k, s][0] = self._receive(Instruction("B", k, s), s + 1).array
+            self._backward(k, s, held[k, s][0], held[k, s][1][:], last)
+        if not self.has_weight_passes:
+            del held[k, s]
+    y = None
+self.group.finish_sends()
 """,
 }
 
@@ -57,13 +40,25 @@ MISTAKES = [
         "one forward pass too many",
         "schedules",
         "holds more activations than it must",
-        edits={"one_forward_one_backward": ("stages - 1 - stage", "stages - stage")},
+        edits={"one_forward_one_backward": ("ranks - 1 - r", "ranks - r")},
     ),
     Mistake(
-        "a stage does two things at once",
+        "a rank does two things at once",
         "bubble",
-        "and for its own stage",
-        edits={"end_times": ("max([free[stage], ", "max([0, ")},
+        "two passes at once",
+        edits={"end_times": ("max([free[rank], ", "max([0, ")},
+    ),
+    Mistake(
+        "every W at the end",
+        "zero",
+        "put off too far",
+        edits={"zero_bubble_h1": ("micro_batch >= rank", "micro_batch >= micro_batches")},
+    ),
+    Mistake(
+        "every W straight after its B",
+        "zero",
+        "run so early",
+        edits={"zero_bubble_h1": ("micro_batch >= rank", "micro_batch >= 0")},
     ),
     Mistake(
         "greedy cuts",
@@ -81,68 +76,56 @@ return chosen
         },
     ),
     Mistake(
-        "activations widened",
-        "evaluate",
-        "must travel as it is",
-        edits={"Pipeline.forward": ("Message(y,", "Message(y.astype(float),")},
+        "a billion for infinity",
+        "balance",
+        "stands for infinity",
+        edits={"balanced_starts": ("np.inf", "10**9")},
     ),
     Mistake(
-        "outputs broadcast",
-        "evaluate",
-        "Talk only to neighbours",
+        "the next message is taken to be the right one",
+        "messages",
+        "another pass's message",
+        edits={"Pipeline._receive": ("self._inbox[to] =", "self._inbox[instruction] =")},
+    ),
+    Mistake(
+        "B uses up the caches of W",
+        "executor",
+        "must get a copy",
+        edits={"Pipeline.run": ("list(caches[key])", "caches[key]")},
+    ),
+    Mistake(
+        "results wait in an outbox",
+        "waiting",
+        "wait in an outbox",
         edits={
-            "Pipeline.forward": ("return y, caches", "self.group.all_gather_objects(y)\nreturn y, caches")
-        },
-    ),
-    Mistake(
-        "newest backward first",
-        "executor",
-        "oldest micro-batch first",
-        edits={"Pipeline.drain": ("while self._owed:", "self._owed.reverse()\nwhile self._owed:")},
-    ),
-    Mistake(
-        "schedule not restarted",
-        "executor",
-        "start afresh",
-        edits={"Pipeline.drain": ("self._restart()", "self._next = FORWARD")},
-    ),
-    Mistake(
-        "last gradient never sent",
-        "executor",
-        "a result unsent",
-        edits={"Pipeline.drain": ("self._exchange(None)", "pass")},
-    ),
-    Mistake(
-        "send, then receive",
-        "deadlock",
-        "each wait for a send to end",
-        edits={
-            "Pipeline.forward": (
-                "if not context.training:",
-                "self._exchange(None)\nif not context.training:",
+            "Pipeline._send": (START, f"vars(self).setdefault('outbox', []).append(lambda: {START})"),
+            "Pipeline._receive": (
+                "while instruction not in",
+                "[send() for send in vars(self).pop('outbox', [])]\nwhile instruction not in",
             ),
-            "Pipeline.backward": (
-                "self._run_oldest_backward()",
-                "self._run_oldest_backward()\nself._exchange(None)",
+            "Pipeline.run": (
+                "self.group.finish_sends()",
+                "[send() for send in vars(self).pop('outbox', [])]\nself.group.finish_sends()",
             ),
         },
         keeps="executor",
     ),
     Mistake(
+        "every send is waited for",
+        "waiting",
+        "waits for a send to end",
+        edits={"Pipeline._send": (START, f"{START}\nself.group.finish_sends()")},
+    ),
+    Mistake(
         "finished passes kept",
         "memory",
         "keeps what is finished",
-        edits={
-            "Pipeline.backward": (
-                "self._owed.append(owed)",
-                "self._owed.append(owed)\nvars(self).setdefault('all', []).append(owed)",
-            )
-        },
+        edits={"Pipeline.run": ("dys.pop(key)", "dys[key]")},
     ),
     Mistake(
-        "x not copied",
+        "notes dropped",
         "corners",
-        "filled x anew",
-        edits={"Pipeline.forward": ("x = x.copy()", "pass")},
+        "note arrives as it was given",
+        edits={"Pipeline._send": ("(to, message.note)", "(to, {})")},
     ),
 ]

@@ -1,6 +1,7 @@
 """A step's timeline, as text or as a picture: a row for each pipeline rank, and time from left to right."""
 
 from pathlib import Path
+from typing import Any
 
 from minitrain.errors import UsageError, import_extra
 from minitrain.parallel.schedules import BACKWARD, FORWARD, WEIGHTS
@@ -40,11 +41,9 @@ def require_drawable(path: Path) -> None:
     import_extra("matplotlib", "--timeline FILE")
 
 
-def save_picture(timeline: Timeline, path: Path, title: str = "", unit: str = "seconds") -> None:
-    ranks, is_roomy = len(timeline.passes), max(map(len, timeline.passes)) <= _MOST_PASSES_LABELLED
-    size = 13, min(1.6 + 0.4 * ranks, 12)
-    figure = import_extra("matplotlib.figure", "--timeline FILE").Figure(figsize=size, layout="constrained")
-    axes, kinds = figure.subplots(), {each.instruction.kind for each in timeline.passes[0]}
+def draw_passes(axes: Any, timeline: Timeline) -> None:
+    """On matplotlib's axes."""
+    is_roomy = max(map(len, timeline.passes)) <= _MOST_PASSES_LABELLED
     for rank, own in enumerate(timeline.passes):
         stages = sorted({each.instruction.stage for each in own})
         axes.broken_barh(
@@ -57,11 +56,19 @@ def save_picture(timeline: Timeline, path: Path, title: str = "", unit: str = "s
         )
         for instruction, start, end in own if is_roomy else ():
             axes.text((start + end) / 2, rank, instruction.micro_batch, ha="center", va="center", fontsize=7)
+    axes.set(ylim=(len(timeline.passes) - 0.5, -0.5), ylabel="pipeline rank")
+    axes.locator_params(axis="y", integer=True)
+
+
+def save_picture(timeline: Timeline, path: Path, title: str = "", unit: str = "seconds") -> None:
+    size = 13, min(1.6 + 0.4 * len(timeline.passes), 12)
+    figure = import_extra("matplotlib.figure", "--timeline FILE").Figure(figsize=size, layout="constrained")
+    axes, kinds = figure.subplots(), {each.instruction.kind for each in timeline.passes[0]}
+    draw_passes(axes, timeline)
     patch = import_extra("matplotlib.patches", "--timeline FILE").Patch
     keys = [patch(color=_COLOURS[kind][0], label=text) for kind, text in _MEANINGS.items() if kind in kinds]
     figure.legend(handles=keys, loc="outside lower right", ncols=3, frameon=False)
-    axes.set(xlim=(0, timeline.seconds), ylim=(ranks - 0.5, -0.5), xlabel=unit, ylabel="pipeline rank")
+    axes.set(xlim=(0, timeline.seconds), xlabel=unit)
     axes.set_title(title, parse_math=False)
-    axes.locator_params(axis="y", integer=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

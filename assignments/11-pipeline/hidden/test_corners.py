@@ -1,41 +1,34 @@
-from relay import ORDERS, Bench
+from orders import placements, shuffled
+from relay import Bench
 
-from harness.checks import expect, on_ranks
+from harness.checks import expect, on_ranks, remember
 
 
 @on_ranks(4)
-def test_fewer_micro_batches_than_stages(comm):
-    for name in ORDERS:
-        bench = Bench(comm, name)
-        for sizes in [3], [3, 1], [2] * 6:
-            bench.step(sizes, marked=len(sizes) == 2)
+def test_fewer_micro_batches_than_ranks_and_stages_anywhere(comm):
+    for homes in [0, 1, 2, 3], [2, 0, 0, 3, 1, 2, 0]:
+        for kinds in "FB", "FBW":
+            for count in 1, 2, 12:
+                schedule = shuffled(homes, count, kinds)
+                Bench(comm, schedule).step(schedule, [2] * count)
 
 
 @on_ranks(3)
-def test_a_replica_without_a_micro_batch(comm):
-    bench = Bench(comm)
-    likely = "None must travel too, as a parcel without an array. It is not the same as no parcel."
-    bench.step([3, 3, 3])
-    bench.step([3, 3, 3, 0], likely=likely)
-    bench.step([0], likely=likely)
-    bench.evaluate([2, 0])
-
-
-@on_ranks(2)
-def test_the_caller_fills_x_anew(comm):
-    Bench(comm).step([3] * 4, reuse=True)
+def test_a_micro_batch_that_is_none(comm):
+    for homes in placements(comm.size):
+        schedule = shuffled(homes, 4, "FBW")
+        Bench(comm, schedule).step(schedule, [3, 0, 2, 0])
 
 
 @on_ranks(3)
-def test_the_counts_of_draws_travel(comm):
-    bench = Bench(comm)
-    bench.step([3] * 4)
-    got = [key[3] if len(key) > 3 else 0 for key in bench.stage.draws]
-    problem = (
-        f"The stages before drew {comm.rank} time(s) in each micro-batch, but `context.draws` said {got}."
-    )
-    expect(
-        got == [comm.rank] * 4,
-        problem,
-        "the counts were not passed on, or not copied before they were cleared.",
-    )
+def test_notes_travel(comm):
+    """The Engine's dropout counts its draws in them."""
+    for homes in placements(comm.size):
+        bench = Bench(comm, schedule := shuffled(homes, 3, "FB"))
+        bench.step(schedule, [3] * 3)
+        rule = remember("each micro-batch has its own Context, and a message's note arrives as it was given.")
+        expect(
+            all(stage == count for stage, count in bench.draws),
+            "A stage got the wrong counts of draws.",
+            rule,
+        )

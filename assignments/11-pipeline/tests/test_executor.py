@@ -1,22 +1,21 @@
 import numpy as np
-from relay import ORDERS, Bench
+from orders import parsed, placements, shuffled
+from relay import Bench
 
 from harness.checks import on_ranks
 
 
+@on_ranks(2)
+def test_the_handouts_example(comm):
+    schedule = parsed("F0 F1 B0 F2 B1 B2", "F0 B0 F1 B1 F2 B2")
+    Bench(comm, schedule).step(schedule, [3, 3, 3])
+
+
 @on_ranks(2, 3)
-def test_each_order_for_two_steps(comm):
-    for name in ORDERS:
-        for dtype in np.float64, np.float32:
-            bench = Bench(comm, name, dtype)
-            bench.step([3] * 5)
-            bench.step([3, 3, 3, 3, 3, 2])
-
-
-@on_ranks(3)
-def test_a_marked_micro_batch_ends_the_step(comm):
-    for name in ORDERS:
-        bench = Bench(comm, name)
-        bench.step([3] * 4, marked=True)
-        bench.evaluate([2, 2, 2])
-        bench.step([3] * 4, marked=True)
+def test_any_schedule_for_two_steps(comm):
+    for kinds, dtype in ("FB", np.float64), ("FBW", np.float32):
+        for homes in placements(comm.size):
+            first, second = shuffled(homes, 5, kinds), shuffled(homes, 3, kinds)
+            bench = Bench(comm, first, dtype)
+            bench.step(first, [3, 3, 4, 3, 2])
+            bench.step(second, [3, 3, 3])

@@ -1,58 +1,41 @@
-from itertools import islice
+from orders import written
 
-from bubble import passes
-from relay import ORDERS, order_of, schedule_of
+from harness.checks import expect, remember
+from minitrain.parallel.schedules import Instruction, gpipe, one_forward_one_backward
 
-from harness.checks import expect
-from minitrain.parallel.schedules import BACKWARD, FORWARD, gpipe, one_forward_one_backward
-
-LETTERS = {FORWARD: "F", BACKWARD: "B"}
+SIZES = (2, 3), (4, 8), (1, 3), (4, 2), (3, 1), (9, 31)
 
 
-def begins(schedule, stage, stages):
-    return "".join(LETTERS.get(kind, "?") for kind in islice(schedule(stage, stages), 2000))
+def lists(schedule, ranks, count):
+    """Each rank's (kinds as text, where we are), once every pass is known to stand once and in ascending order."""
+    got = schedule(ranks, count)
+    expect(
+        isinstance(got, list) and len(got) == ranks, f"{schedule.__name__} must give a list for each rank."
+    )
+    for rank, own in enumerate(got):
+        expect(all(isinstance(each, Instruction) for each in own), "A rank's list must hold Instructions.")
+        where = f"For P = {ranks} and m = {count}, {schedule.__name__} gives rank {rank}: {written(own[:20])}"
+        for kind in "FB":
+            rule = remember(
+                "rank r has stage r, and runs each kind of pass for micro-batches 0 to m − 1 in turn."
+            )
+            want = [(kind, number, rank) for number in range(count)]
+            expect([each for each in own if each.kind == kind] == want and len(own) == 2 * count, where, rule)
+        yield "".join(each.kind for each in own), where
 
 
 def test_gpipe():
-    for stage in range(3):
-        got, likely = (
-            begins(gpipe, stage, 3),
-            "a schedule never ends, and `drain` runs what is owed at the end.",
-        )
-        expect(got == "F" * 2000, f"GPipe begins {got[:12]} on stage {stage} of 3, or ends.", likely)
+    for ranks, count in SIZES:
+        for kinds, where in lists(gpipe, ranks, count):
+            expect(kinds == "F" * count + "B" * count, where, remember("all forward passes come first."))
 
 
 def test_one_forward_one_backward():
-    for stages in 1, 2, 4, 9:
-        for stage in range(stages):
-            got = begins(one_forward_one_backward, stage, stages)
-            where, ahead = f"On stage {stage} of {stages}, 1F1B begins {got[:24]}", got.find("B")
-            expect(
-                len(got) == 2000 and ahead > 0,
-                f"{where}.",
-                "it must start with FORWARD, turn back, and never end.",
-            )
-            idle = "too few forward passes come first, so the stage waits for a gradient while it could work."
-            held = "too many forward passes come first, so the stage holds more activations than it must."
-            expect(ahead + stage == stages, f"{where}.", idle if ahead + stage < stages else held)
-            expect(
-                got[ahead:] == ("BF" * 1000)[: 2000 - ahead],
-                f"{where}.",
-                "from there on, the two kinds alternate.",
-            )
-
-
-def test_passes():
-    for name in ORDERS:
-        for count in 6, 3, 1:
-            for stage in range(4):
-                got = [
-                    f"{LETTERS[kind]}{number}" for kind, number in passes(schedule_of(name), stage, 4, count)
-                ]
-                want = order_of(name, stage, 4, count)
-                problem = f"For {name} on stage {stage} of 4, passes gives\n  {' '.join(got)}, not\n  {' '.join(want)}."
-                expect(
-                    got == want,
-                    problem,
-                    "after the last forward pass come the owed backward passes, oldest first.",
-                )
+    for ranks, count in SIZES:
+        for rank, (kinds, where) in enumerate(lists(one_forward_one_backward, ranks, count)):
+            ahead, want = kinds.index("B"), min(ranks - rank, count)
+            idle = "too few forward passes come first, so the rank waits for a gradient while it could work."
+            held = "too many forward passes come first, so the rank holds more activations than it must."
+            expect(ahead == want, where, idle if ahead < want else held)
+            rule = remember("from the first B on, the kinds alternate until no F is left.")
+            expect(kinds[ahead:] == "BF" * (count - ahead) + "B" * ahead, where, rule)
