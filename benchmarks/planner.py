@@ -56,7 +56,7 @@ MESHES = {
         f"{_GPT} --tp-size 2",
         *(f"{_GPT} --pp-size 2 --pipeline {schedule}" for schedule in SCHEDULES),
         f"{_GPT} --tp-size 2 --recompute --dropout 0.1 --precision bf16",
-        f"{_GPT} --cp-size 2 --context-blocks 4 --recompute",
+        f"{_GPT} --cp-size 2 --recompute",
         f"{_GPT} --pp-size 2 --lora-rank 5 --precision bf16",
         f"{_LLAMA} --tp-size 2 --optimizer muon",
         f"{_LLAMA} --tp-size 2 --layers 2 --experts 4",

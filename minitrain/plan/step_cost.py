@@ -88,8 +88,13 @@ class MeshStepCost(StepCost):
         """Each figure is the most on any rank."""
         settings, stages = self.settings, self._stages
         # Gradients that wait for W take memory, but are no activations.
-        activations = tuple((stage.activations.kept, stage.late_inputs) for stage in stages)
-        in_all = tuple((stage.activations.kept, stage.late_inputs + stage.late_gradients) for stage in stages)
+        activations = tuple(
+            (stage.activations.kept - stage.batch_bytes, stage.late_inputs) for stage in stages
+        )
+        in_all = tuple(
+            (stage.activations.kept - stage.batch_bytes, stage.late_inputs + stage.late_gradients)
+            for stage in stages
+        )
         peaks = zip(
             *(self._schedule.most_kept(self.rounds, kept) for kept in (activations, in_all)), strict=True
         )
@@ -130,9 +135,15 @@ class MeshStepCost(StepCost):
         settings, stages = self.settings, [self._stages[number] for number in self._own[rank]]
         state, traffic, transient = self._of_units(stages)
         size = self.micro_batch / settings.cp_size  # In whole examples.
+        if self._shape and settings.cp_size > 1 and any(stage.attentions for stage in stages):
+            # Keys and values, their gradients, and what arrives; beside a unit's buffers at ZeRO-2 and 3.
+            ring = 3 * self._keys_and_values(self._shape) * settings.master_dtype.itemsize * size
+            beside = {"zero2": 1 / (2 - 1 / self._sharding), "zero3": 1}.get(self.zero_stage, 0)
+            transient = max(transient, ring + beside * transient)
         row = _memory_row(state, max(transient, *(stage.scratch_bytes * size for stage in stages)))
         memory, all_kept = row["memory_bytes"], sum(stage.activations.kept for stage in stages)
-        memory["activations"] = min(most_kept * size, all_kept * self.examples / settings.cp_size)
+        batch = sum(stage.batch_bytes for stage in stages) * self.examples
+        memory["activations"] = min(most_kept * size + batch, all_kept * self.examples / settings.cp_size)
         memory["peak_with_activations"] = memory["peak"] + memory["activations"]
         row["recomputed_bytes"] = max(stage.activations.recomputed for stage in stages) * size
         logits = sum(stage.logits_bytes for stage in stages) * size
@@ -215,8 +226,8 @@ class MeshStepCost(StepCost):
         add("pipeline", back * stage.input_bytes + on * stage.output_bytes, back + on)
         add("tensor", stage.tensor_bytes, 2 * (settings.tp_size - 1) * stage.tensor_sums)
         if shape and settings.cp_size > 1:
-            blocks, columns = settings.context_blocks or settings.cp_size, shape.kv_heads * shape.head_dim
-            values = 2 * shape.context * columns / settings.tp_size * stage.attentions
+            blocks = settings.context_blocks or settings.cp_size
+            values = self._keys_and_values(shape) * stage.attentions
             ring = formulas.ring_bytes(values, blocks, settings.precision, settings.recompute)
             add("context", ring * settings.cp_size, stage.attentions * ((forwards + 2) * (blocks - 1) + 1))
         if shape and (x := settings.ep_size) > 1:  # If the load is even.
@@ -224,6 +235,10 @@ class MeshStepCost(StepCost):
             values = shape.active_experts * shape.context * shape.width * (x - 1) / x
             add("experts", exchanges * values * settings.storage_dtype.itemsize, exchanges * (x - 1))
         return traffic
+
+    def _keys_and_values(self, shape: ModelShape) -> float:
+        """Elements in one block, for a whole window and a tensor rank's heads."""
+        return 2 * shape.context * shape.kv_heads * shape.head_dim / self.settings.tp_size
 
     def _compute_seconds(self, work: float) -> float:
         assert self.speeds
@@ -253,7 +268,8 @@ def _no_traffic() -> Traffic:
 def _transient_bytes(stage: str, work: Workload) -> float:
     """Of one unit. ZeRO-3 gathers its frozen weights too, and Muon's update whole tensors."""
     frozen = work.frozen * formulas.STORAGE_BYTES[work.precision] * ("parameters" in formulas.SHARDED[stage])
-    update = work.gathered * max(formulas.STORAGE_BYTES[work.precision], 4) * bool(formulas.SHARDED[stage])
+    is_shared = bool(formulas.SHARDED[stage]) and work.ranks > 1
+    update = work.gathered * max(formulas.STORAGE_BYTES[work.precision], 4) * is_shared
     return max(formulas.transient_bytes(stage, work, work.parameters) + frozen, update)
 
 
