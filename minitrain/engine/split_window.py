@@ -11,6 +11,7 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
+from minitrain.nn.kernels.tiles import Masks
 from minitrain.nn.layer import Context
 from minitrain.parallel.context import Ring
 from minitrain.parallel.tree_sum import tree_sum
@@ -30,6 +31,14 @@ class SplitWindow(Ring):
         super().__init__(group, blocks, x.shape[1])
         self.documents, self.positions = whole.documents, whole.positions
         self.own_places = self.places[self.own].reshape(-1)
+
+    def forward(self, q: Array, k: Array, v: Array, masks: Masks) -> tuple[Array, Array]:
+        if q.shape[2] != len(self.own_places):
+            raise UsageError(
+                f"attention was given {q.shape[2]} of this context rank's {len(self.own_places)} tokens. A layer with "
+                "is_tokenwise = True must keep its attention layers in attributes, and hand them all its tokens"
+            )
+        return super().forward(q, k, v, masks)
 
     def own_tokens(self, whole: Array) -> Array:
         return whole.take(self.own_places, axis=1)

@@ -95,7 +95,7 @@ class PerBlock(_OnBlocks):
         (caches, window), dxs = cache, []
         for number, block in enumerate([None] * len(caches) if dy is None else window.blocks_of(dy)):
             with self.gradients_of_block(number, self.parameters):
-                dxs.append(self.inner.backward(block, caches[number]))  # type: ignore[arg-type]
+                dxs.append(self.inner.backward(block, caches[number]))
         return dxs[0] if dxs[0] is None else np.concatenate(dxs, axis=1)  # Tokens may have no dx.
 
 
@@ -132,7 +132,8 @@ class Gathered(_OnBlocks):
         inner_cache, window = cache
         with self.gradients_of_block(0 if window.group.rank == 0 else None, self.parameters):
             dx = self.inner.backward(dy if dy is None else window.gather(dy), inner_cache)
-        return dx if dx is None else window.own_tokens(dx)
+        own: Array = dx if dx is None else window.own_tokens(dx)
+        return own
 
 
 def needs_whole_window(layer: nn.Layer) -> bool:

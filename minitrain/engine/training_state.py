@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -173,4 +173,5 @@ class TrainingState:
 
     def _workload(self, pipeline_rank: int) -> Workload:
         groups = self._placement.groups_of(pipeline_rank)
-        return building.workload_of(groups, self._rules, self.mesh.sharding.size, self.options)
+        work = building.workload_of(groups, self._rules, self.mesh.sharding.size, self.options)
+        return replace(work, backward_passes=1 + self._plan.has_weight_passes)

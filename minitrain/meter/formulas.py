@@ -23,6 +23,7 @@ class Workload:
     exact: bool = False
     frozen: float = 0  # Further parameters, without gradients or optimiser state.
     gathered: float = 0  # Elements of gradients, weights and state that an update of whole tensors needs.
+    backward_passes: int = 1  # Per micro-batch: 2 if a pipeline schedule separates B from W.
     # Under expert parallelism, the rank's own experts are counted here and not above: fewer ranks share them.
     experts: "Workload | None" = None
 
@@ -67,8 +68,8 @@ def transient_bytes(stage: str, work: Workload, largest_unit: float) -> float:
 
 def passes_per_step(stage: str, work: Workload) -> int:
     """How many times a step reduce-scatters or all-gathers the whole model. An all-reduce is one of each."""
-    reductions = work.rounds if work.exact or "gradients" in SHARDED[stage] else 1
-    gathers = 2 * work.rounds if "parameters" in SHARDED[stage] else 1
+    reductions = work.backward_passes * work.rounds if work.exact or "gradients" in SHARDED[stage] else 1
+    gathers = (1 + work.backward_passes) * work.rounds if "parameters" in SHARDED[stage] else 1
     return reductions + gathers
 
 
@@ -77,7 +78,7 @@ def bytes_sent_per_step(stage: str, work: Workload) -> float:
     stored = STORAGE_BYTES[work.precision]
     moved = passes_per_step(stage, work) * work.parameters * stored
     if "parameters" in SHARDED[stage]:
-        moved += 2 * work.rounds * work.frozen * stored
+        moved += (1 + work.backward_passes) * work.rounds * work.frozen * stored
     if "optimizer" in SHARDED[stage]:
         moved += work.gathered * max(stored, 4)
     return moved * (work.ranks - 1) / work.ranks

@@ -147,6 +147,9 @@ def _costs(summary: dict[str, Any]) -> Costs:
         }
         for rank in summary.get("traffic_by_group", [])
     ]
+    by_formula = {group: number(size) for group, size in summary.get("formula_by_group", {}).items()}
+    by_formula["data"] = formulas.bytes_sent_per_step(stage, work)
+    by_formula["expert_replicas"] = formulas.expert_replica_bytes(stage, work)
     return Costs(
         memory={
             kind: max(float(rank[kind]) for rank in summary["memory_bytes"])
@@ -159,11 +162,7 @@ def _costs(summary: dict[str, Any]) -> Costs:
         sent=most("bytes_sent_per_step"),
         rounds=int(work.rounds),
         sent_formula=formulas.bytes_sent_per_step(stage, work),
-        formula_by_group={group: number(size) for group, size in summary.get("formula_by_group", {}).items()}
-        | {
-            "data": formulas.bytes_sent_per_step(stage, work),
-            "expert_replicas": formulas.expert_replica_bytes(stage, work),
-        },
+        formula_by_group=by_formula,
         other_sent=most("other_bytes_per_step"),
         sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
         state_by_rank=[float(size) for size in summary["model_state_bytes"]],

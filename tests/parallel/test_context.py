@@ -257,3 +257,14 @@ def test_a_model_without_windows_is_refused():
     classifier = nn.Sequential(nn.Embedding(VOCABULARY, 2), nn.Flatten(), nn.Linear(2 * WINDOW, WINDOW))
     with pytest.raises(UsageError, match=r"but layer 1 \(Flatten\) gave \(1, 48\)"):
         Engine(classifier, context_blocks=2).forward(Rows(1).x)
+
+
+def test_attention_that_a_layer_hides_is_refused():
+    class Hiding(nn.Layer):
+        is_tokenwise = True
+
+        def forward(self, x, context):
+            return nn.CausalAttention(1).forward(x, context)
+
+    with pytest.raises(UsageError, match="given 12 of this context rank's 24 tokens"):
+        Engine(nn.Sequential(nn.Embedding(VOCABULARY, 6), Hiding()), context_blocks=2).forward(Rows(1).x)

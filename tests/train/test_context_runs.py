@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from minitrain.cli.main import main
-from minitrain.meter.formulas import Workload, model_state_bytes
+from minitrain.meter.formulas import Workload, bytes_sent_per_step, model_state_bytes
 from tests.jobs import Job, outcome, run_job, steps_logged
 
 pytestmark = pytest.mark.slow
@@ -61,6 +61,14 @@ def test_a_run_with_experts_and_virtual_stages_is_reported_beside_its_formulas()
     assert main(["report", "run", "--out", "run.html"]) == 0
     page = Path("run.html").read_text()
     assert "experts 0–1" in page and page.count("Each expert’s share of the tokens") == 4
+
+
+def test_the_formula_counts_the_collectives_of_a_separate_w_pass():
+    mesh = "--cp-size 2 --pp-size 2 --pipeline zb-h1"
+    train(4, f"{LLAMA} --train-steps 1 --test-samples 1 {mesh} --out run")
+    summary = json.loads(Path("run/summary.json").read_text())
+    formula = bytes_sent_per_step("zero3", Workload(**summary["workload"]))
+    assert max(sent["data"] for sent in summary["bytes_sent_by_group"]) == pytest.approx(formula, rel=0.01)
 
 
 FAILING = """
