@@ -5,10 +5,9 @@ import secrets
 from pathlib import Path
 
 from minitrain.course.exam.marking import mark, write_marks
-from minitrain.course.exam.papers import KEYS, draw_papers, exam_files, read_papers
-from minitrain.course.exam.questions import KINDS
+from minitrain.course.exam.papers import KEYS, KINDS, draw_papers, exam_files, read_papers
 from minitrain.course.exam.rosters import read_roster
-from minitrain.course.output import write_folder
+from minitrain.course.output import require_unused, write_folder
 from minitrain.errors import UsageError, printable
 
 _MARKS = Path("marks.csv")
@@ -37,7 +36,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _make(args: argparse.Namespace) -> None:
     seed = secrets.token_hex(16) if args.seed is None else args.seed
-    papers = draw_papers(read_roster(args.roster, args.id_column), seed, [*dict.fromkeys(args.questions)])
+    roster = read_roster(args.roster, args.id_column)
+    require_unused(args.folder)
+    if "bug" in args.questions:
+        print("Recording broken runs, which takes up to a few minutes.", flush=True)
+    papers = draw_papers(roster, seed, [*dict.fromkeys(args.questions)])
     write_folder(args.folder, exam_files(papers, seed))
     print(f"Wrote {len(papers)} papers to {args.folder / 'papers'}. Give each student only their own.")
     print(f"Keep {args.folder / 'keys'} secret: it has the keys and the seed.")

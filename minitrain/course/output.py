@@ -8,9 +8,13 @@ from pathlib import Path
 from minitrain.errors import UsageError
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder; nothing was written")
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    require_unused(folder)
     with _undone_on_failure([folder / name for name in files]):
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from minitrain.course.exam import broken_run
 from minitrain.course.exam.marking import is_right
-from minitrain.course.exam.papers import draw_papers, read_papers
-from minitrain.course.exam.questions import KINDS, Question
+from minitrain.course.exam.papers import KINDS, draw_papers, read_papers
+from minitrain.course.exam.questions import Question
 from minitrain.course.exam.rosters import Candidate, read_roster
+from minitrain.course.gallery.hunts import GALLERY
 from minitrain.errors import UsageError
 
 SEED = "a secret of enough length"
@@ -17,7 +19,13 @@ ANA, BO = Candidate("1005", "Ana Núñez"), Candidate("1006", "Bo Li")
 
 
 @pytest.fixture
-def papers(course):
+def unrecorded(monkeypatch):
+    """Recording a broken run takes seconds. One slow test does it."""
+    monkeypatch.setattr(broken_run, "_recorded", lambda number: "(evidence)")
+
+
+@pytest.fixture
+def papers(course, unrecorded):
     Path("roster.csv").write_text("id,name\n1005,Ana Núñez\n1006,Bo Li\n1007,=Cy <b>\x1b\n")
     assert course("exam", "make", "roster.csv", "exam", "--seed", SEED) == 0
     return read_papers(Path("exam"))
@@ -40,13 +48,13 @@ def totals():
     return [row["total"] for row in csv.DictReader(Path("marks.csv").read_text().splitlines())]
 
 
-def test_200_students_get_200_papers_and_no_key_is_common():
+def test_200_students_get_200_papers_and_no_key_is_common(unrecorded):
     roster = [Candidate(str(number), "") for number in range(200)]
     papers = draw_papers(roster, SEED, KINDS)
     assert len({tuple(keys_of(paper)) for paper in papers}) == len({paper.code for paper in papers}) == 200
     for questions in zip(*(paper.questions for paper in papers), strict=True):
         copied = [sum(is_right(other, str(one.key)) for other in questions) for one in questions[:20]]
-        assert sum(copied) / 20 < 10
+        assert sum(copied) / 20 < (10 if questions[0].unit else 200 / 5)
     assert draw_papers(roster[7:8], SEED, KINDS) == [papers[7]] != draw_papers(roster[7:8], SEED + "!", KINDS)
 
 
@@ -56,6 +64,19 @@ def test_a_paper_holds_neither_the_seed_nor_the_working(papers):
             one.working in text_of(paper) for one in paper.questions
         )
     assert "<b>" not in text_of(papers[2]) and "\x1b" not in text_of(papers[2])
+
+
+@pytest.mark.slow
+def test_the_broken_run_is_that_of_the_keys_bug_and_does_not_name_it():
+    ((question,),) = (paper.questions for paper in draw_papers([ANA], SEED, ["bug"]))
+    _, evidence, listed = question.text.split("```")
+    bugs = {
+        letter: next(b for b in GALLERY if b.description == text)
+        for letter, text in re.findall(r"- (\w)\. (.*)", listed)
+    }
+    fitting = [letter for letter, bug in bugs.items() if all(re.search(sign, evidence) for sign in bug.shows)]
+    assert len(bugs) == 6 and fitting == [question.key]
+    assert ".py" not in evidence and "hunt" not in question.text.lower()
 
 
 def test_a_short_seed_and_a_used_folder_are_refused(papers, course):

@@ -10,12 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from random import Random
 
-from minitrain.course.exam.questions import KINDS, Question
+from minitrain.course.exam.broken_run import broken_run
+from minitrain.course.exam.questions import NUMERICAL, Question
 from minitrain.course.exam.rosters import Candidate
 from minitrain.course.gradebook import cell
 from minitrain.course.output import render
 from minitrain.errors import UsageError, printable
 
+KINDS = NUMERICAL | {"bug": broken_run}
 KEYS = "keys/keys.json"
 _SEED_CHARACTERS = 16
 

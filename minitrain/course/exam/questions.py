@@ -1,6 +1,7 @@
 """Numerical questions on memory, traffic and bubbles. Each kind draws its numbers, words itself, and solves itself."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
@@ -116,7 +117,7 @@ def _millions(rng: Random, least: int, most: int) -> int:
 
 
 # At most 32 ranks, so that a forgotten (N − 1)/N is outside the tolerance.
-KINDS = {
+NUMERICAL: dict[str, Callable[[Random], Question]] = {
     "state": lambda rng: model_state(
         _millions(rng, 700, 30_000), rng.randint(3, 32), rng.randint(1, 2), rng.random() < 0.5
     ),
