@@ -36,6 +36,9 @@ def is_right(question: Question, answer: str) -> bool | None:
     """None if the answer cannot be read, or if its readings disagree, as those of 1,234 may."""
     if not (answer := " ".join(answer.split()).strip("*_`' ")):
         return False
+    if isinstance(question.key, str):
+        letter = re.fullmatch(r"\(?([a-z])[.)]?", answer, re.IGNORECASE)
+        return letter[1].upper() == question.key if letter else None
     number = _NUMBER.fullmatch(answer)
     if (
         not number

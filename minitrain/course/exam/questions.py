@@ -11,8 +11,8 @@ ZERO_STAGES = ("DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3")
 @dataclass(frozen=True)
 class Question:
     text: str
-    unit: str
-    key: float
+    unit: str  # Empty for a choice, whose key is a letter.
+    key: float | str
     working: str  # How the key comes about.
     tolerance: float = 0.01  # As a share of the key.
 
