@@ -64,7 +64,7 @@ MESHES = {
         "--recipe mlp --hidden 64,64,33,64 --tp-size 2",
         "--recipe mlx-resnet --batch-size 8 --pp-size 2",
     ],
-    3: [f"{_GPT} --pp-size 3 --pipeline {schedule}" for schedule in SCHEDULES],
+    3: [f"{_GPT} --layers 6 --pp-size 3 --pipeline {schedule}" for schedule in SCHEDULES],
     4: [f"{_GPT} --tp-size 4", "--recipe mlp --hidden 64,64,64 --tp-size 2 --pp-size 2 --bucket-size 0"],
     8: [
         f"{_GPT} --tp-size 2 --pp-size 2",
