@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from minitrain.cli.flags import add_training_flags
+from minitrain.cli.common.flags import add_training_flags
 from minitrain.comm.supervision.spawn import run_ranks
 from tests.ranks import ROOT
 

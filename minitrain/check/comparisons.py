@@ -77,9 +77,8 @@ class Check:
         exact: bool,
     ) -> None:
         self._make_trainer, self._model, self._examples, self._comm = make_trainer, model, examples, comm
-        self._exact = (
-            exact  # Asked for; it is not in `settings`, which would then need all sizes to be given.
-        )
+        # Asked for. It is not in `settings`, which would then need all sizes to be given.
+        self._exact = exact
         is_ordered = settings.collectives == "ordered"
         self._given_comm = (
             comm if is_ordered else Communicator(settings.collectives, timeout=settings.timeout)

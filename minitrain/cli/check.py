@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minitrain import validation
-from minitrain.cli.flags import add_training_flags
-from minitrain.cli.ranks import run_on_ranks
+from minitrain.cli.common.flags import add_training_flags
+from minitrain.cli.common.ranks import run_on_ranks
 from minitrain.comm.supervision.launch import MOST_RANKS
 from minitrain.engine.options import least_ranks
 from minitrain.errors import UsageError

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from minitrain.cli.outputs import claim_file
+from minitrain.cli.common.outputs import claim_file
 from minitrain.data import Data, load, load_inputs
 from minitrain.data.folders import data_folders
 from minitrain.data.images import loading

@@ -35,7 +35,7 @@ _EXTRAS = {
 
 _PROBE = """
 import numpy as np
-from minitrain.cli.ranks import run_on_ranks
+from minitrain.cli.common.ranks import run_on_ranks
 from minitrain.comm.supervision.mpi_library import library_name
 
 def probe(world):

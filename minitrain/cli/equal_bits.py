@@ -3,7 +3,7 @@
 import numpy as np
 
 from minitrain import nn, optim
-from minitrain.cli.ranks import run_on_ranks
+from minitrain.cli.common.ranks import run_on_ranks
 from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
 from minitrain.parallel.sharded_model import STAGES

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from minitrain.cli.outputs import folder_name
+from minitrain.cli.common.outputs import folder_name
 from minitrain.interop.export.to_huggingface import asks_for_a_folder, export_folder
 from minitrain.interop.export.to_safetensors import export_file
 from minitrain.runs.divergence import warn_if_diverged

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from minitrain import __version__
-from minitrain.cli.messages import command_output, print_failure
-from minitrain.cli.parser import Parser
+from minitrain.cli.common.messages import command_output, print_failure
+from minitrain.cli.common.parser import Parser
 from minitrain.errors import RunError, UsageError
 from minitrain.streams import discard
 

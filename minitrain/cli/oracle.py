@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from minitrain.cli.outputs import claim_folder, folder_name
+from minitrain.cli.common.outputs import claim_folder, folder_name
 from minitrain.compare.curves import read_curve
 from minitrain.compare.plot import require_plottable, save_plot
 from minitrain.oracles.bounds import KINDS, Difference, bound_for
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
-from minitrain.oracles.check import OUR_FOLDER, Check
+from minitrain.oracles.check import OUR_FOLDER, OracleCheck
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
 from minitrain.runs.folder_writer import new_folder
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stage", choices=CHOICES["stage"], default="zero3", help="minitrain's ZeRO stage (default: zero3)")
     add("--ranks", type=int, metavar="N", help="minitrain's; the reference has 2 (default: T·P, at least 2)")
     add("--tp-size", type=int, default=1, metavar="T", help="minitrain's tensor-parallel ranks")
-    add("--pp-size", type=int, default=1, metavar="P", help="minitrain's pipeline stages")
+    add("--pp-size", type=int, default=1, metavar="P", help="minitrain's pipeline ranks")
     add("--pipeline", choices=list(SCHEDULES), default="1f1b", help="their schedule (default: 1f1b)")
     add("--slices", type=int, metavar="S", help="the pieces of a split weight (default: T)")
     add("--steps", type=int, metavar="S", help="default: 50, but 10 for a ResNet or below fp64")
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         args.framework, args.recipe or usual or next(iter(FRAMEWORKS[args.framework].scripts)), args.precision
     )
     options = ("stage", "ranks", "steps", "python", "recorded", *MESH_SETTINGS)
-    check = Check(case, **{name: getattr(args, name) for name in options})
+    check = OracleCheck(case, **{name: getattr(args, name) for name in options})
     if args.plot:
         require_plottable(args.plot)
     out = claim_folder(args.out, args.overwrite) if args.out else new_folder(f"oracle-{case}")

@@ -22,7 +22,7 @@ from minitrain.plan.outlines import image_outline, text_outline
 from minitrain.plan.planner import AnyModel, Planner, schedule_of
 from minitrain.plan.rank_share import ModelShares
 from minitrain.plan.rows import Row
-from minitrain.plan.shape import ModelShape, read_config, shape_of_config, shape_of_recipe
+from minitrain.plan.shape import ModelShape, read_model_config, shape_of_config, shape_of_recipe
 from minitrain.plan.simulator import Timeline
 from minitrain.plan.step_cost import Speeds
 from minitrain.plan.table import table
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 def _settings_and_shape(given: dict[str, Any]) -> tuple[Settings, ModelShape | None]:
     chosen = {name: given[name] for name in (*OF_A_RECIPE, *MESH, *SETTINGS) if name in given}
     if "model" in given:
-        shape = shape_of_config(read_config(given["model"]))
+        shape = shape_of_config(read_model_config(given["model"]))
         settings = recipe_settings(
             "llama" if shape.is_llama else "gpt", **{"context": shape.context} | chosen
         )

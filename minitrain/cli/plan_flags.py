@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any
 
-from minitrain.cli.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
+from minitrain.cli.common.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
 from minitrain.data.text.token_files import TOKEN_TYPES
 from minitrain.errors import UsageError
 from minitrain.parallel.schedules import SCHEDULES
@@ -92,7 +92,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--meshes",
         action="store_true",
         default=None,
-        help="try every mesh and stage, and rank those that fit",
+        help="try every mesh and ZeRO stage, and rank those that fit",
     )
 
     add = parser.add_argument_group(

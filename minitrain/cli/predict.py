@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from minitrain import data
-from minitrain.cli.outputs import claim_file
-from minitrain.cli.ranks import run_on_ranks
+from minitrain.cli.common.outputs import claim_file
+from minitrain.cli.common.ranks import run_on_ranks
 from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_each_rank, on_first_rank
 from minitrain.data.subset import across_classes

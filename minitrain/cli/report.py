@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from minitrain.cli.outputs import claim_file
+from minitrain.cli.common.outputs import claim_file
 from minitrain.files import write_text
 from minitrain.report.page import MARK, render
 from minitrain.report.recorded_run import read_run

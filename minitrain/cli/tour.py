@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from minitrain.cli.outputs import claim_folder
-from minitrain.cli.quantities import whole_numbers
+from minitrain.cli.common.outputs import claim_folder
+from minitrain.cli.common.quantities import whole_numbers
 from minitrain.comm.supervision.spawn import find_mpirun, run_ranks
 from minitrain.errors import RunError, UsageError
 from minitrain.files import write_text

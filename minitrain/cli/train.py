@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from minitrain.cli.parser import Parser
-from minitrain.cli.ranks import run_on_ranks
+from minitrain.cli.common.parser import Parser
+from minitrain.cli.common.ranks import run_on_ranks
 from minitrain.errors import UsageError
 from minitrain.validation import flag
 
@@ -34,7 +34,7 @@ def main(stage: str, argv: Sequence[str] | None = None) -> int:
 
 def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int:
     # Imported here, so that Ctrl-C during the first second is handled too.
-    from minitrain.cli.flags import add_training_flags
+    from minitrain.cli.common.flags import add_training_flags
     from minitrain.comm.shared_errors import on_first_rank
     from minitrain.recipes.assembly import recipe_config, recipe_trainer
     from minitrain.recipes.catalogue import recipe_settings

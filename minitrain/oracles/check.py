@@ -33,7 +33,7 @@ class Outcome:
         return ", ".join(" ".join(pair) for pair in json.loads(self.theirs["versions"].item()).items())
 
 
-class Check:
+class OracleCheck:
     """Making one refuses bad arguments; only `run` writes anything."""
 
     def __init__(

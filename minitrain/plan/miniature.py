@@ -11,7 +11,7 @@ from minitrain.nn.arrays import Array
 
 
 class Miniature:
-    """For a model with so many `slices`, on `tp_size` ranks. The miniature has one slice a rank."""
+    """For a model with so many `slices`, on `tp_size` ranks. The miniature has one slice per rank."""
 
     def __init__(self, slices: int, tp_size: int) -> None:
         self.slices, self._tp_size = slices, tp_size

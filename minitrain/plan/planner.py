@@ -60,7 +60,7 @@ class Planner:
         return self._on_mesh(row["ranks"], self._completed(settings, row["ranks"]), row["stage"]).timeline()
 
     def communication_bound_from(self, most_ranks: int) -> dict[str, int | None]:
-        """By stage, the fewest ranks at which communication takes longer than compute, up to `most_ranks`.
+        """By ZeRO stage, the fewest ranks at which communication takes longer than compute, up to `most_ranks`.
 
         Rounds of micro-batches come and go as N grows, so there is no bisecting. Past 1,024, N doubles.
         """

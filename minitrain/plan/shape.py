@@ -110,7 +110,7 @@ def shape_of_recipe(settings: Settings, vocabulary: int | None) -> ModelShape:
     )
 
 
-def read_config(source: str) -> Config:
+def read_model_config(source: str) -> Config:
     """Of a Hugging Face model: the file itself, its folder, or hf:NAME. No weights are fetched."""
     path = local_folder(source)
     path = path / CONFIG if path.is_dir() else path

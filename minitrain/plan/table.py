@@ -7,7 +7,7 @@ from tabulate import SEPARATING_LINE, tabulate
 from minitrain.plan.rows import Row
 
 _AXES = {"data": "DP", "tensor": "TP", "pipeline": "PP", "context": "CP", "experts": "EP"}
-_GROUPS = {"data": "replicas", "pipeline": "stages", "expert_replicas": "experts' replicas"}
+_GROUPS = {"data": "replicas", "expert_replicas": "experts' replicas"}
 
 
 def table(groups: list[list[Row]], ranked: bool = False) -> str:
@@ -31,7 +31,7 @@ def table(groups: list[list[Row]], ranked: bool = False) -> str:
         memory, shown = row["memory_bytes"], {"ranks": f"{row['ranks']:,}"}
         if on_a_mesh:
             shown |= {_AXES[axis]: f"{row['mesh'][axis]:,}" for axis in axes}
-        shown["stage"] = row["stage"]
+        shown["ZeRO\nstage"] = row["stage"]
         if ranked and on_gpus:
             several = f" ×{row['virtual_stages']}" * (row["virtual_stages"] > 1)
             shown["schedule"] = row["schedule"] + several if row["mesh"]["pipeline"] > 1 else ""

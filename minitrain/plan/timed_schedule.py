@@ -79,9 +79,8 @@ class TimedSchedule:
 
     def _written(self, micro_batches: int) -> Instructions:
         if self._built_in is None:
-            return self._plan.instructions(
-                micro_batches
-            )  # This checks them, which takes longer than timing them.
+            # This checks them, which takes longer than timing them.
+            return self._plan.instructions(micro_batches)
         return self._built_in(self.ranks, micro_batches, len(self.stage_ranks) // self.ranks)
 
 

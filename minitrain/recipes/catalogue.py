@@ -14,8 +14,8 @@ from minitrain.validation import flag
 
 RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, **{name: TextRecipe(name) for name in TEXT_RECIPES}}
 
-GPT_SHAPE = ("layers", "heads", "width", "context", *LLAMA_SHAPE)
-_OF_ONE_MODEL = ("hidden", "arch", *GPT_SHAPE)
+TEXT_SHAPE = ("layers", "heads", "width", "context", *LLAMA_SHAPE)
+_OF_ONE_MODEL = ("hidden", "arch", *TEXT_SHAPE)
 
 
 def recipe_named(name: str | None) -> Recipe:
@@ -32,7 +32,7 @@ def recipe_settings(recipe: str = "mlp", **given: Any) -> Settings:
             raise UsageError(f"{flag(name)} does not apply to the {recipe} recipe")
     values = declared.defaults | with_one_length(given)
     if given.get("init_from"):  # The starting model has the shape, so only a given one can contradict it.
-        values |= {name: given.get(name) for name in GPT_SHAPE}
+        values |= {name: given.get(name) for name in TEXT_SHAPE}
     if "min_lr" not in given and values.get("min_lr", 0) > values["lr"] >= 0:
         values["min_lr"] *= values["lr"] / declared.defaults["lr"]
     if declared.lr_batch_size and "lr" not in given:

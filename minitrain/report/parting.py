@@ -7,6 +7,7 @@ from minitrain.check.findings import Findings
 from minitrain.recording.entries import PASSES
 
 COLUMNS = ("forward", "backward", "reduction", "update")
+_COLUMN_OF = {"loss": "forward", "loss gradient": "backward"}  # The loss has no column of its own.
 _MOST_STEPS = 4
 
 
@@ -26,13 +27,7 @@ def spread_by_layer(found: Findings) -> tuple[list[int], dict[str, list[Cell]]]:
     for pair in sorted(found.pairs, key=lambda pair: PASSES[pair.key.what] != "forward"):
         key = pair.key
         layer = key.layer or key.tensor.rpartition(".")[0] or key.tensor or key.what
-        during = (
-            "backward"
-            if key.what == "loss gradient"
-            else "forward"
-            if key.what == "loss"
-            else PASSES[key.what]
-        )
+        during = _COLUMN_OF.get(key.what, PASSES[key.what])
         row = cells.setdefault(layer, {})
         old = row.setdefault((key.step, during), Cell("="))
         if pair.differs:

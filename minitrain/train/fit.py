@@ -18,7 +18,7 @@ from minitrain.streams import surviving_closed_streams
 from minitrain.train import batch_statistics, guards, memory_check, same_run
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.init_from import with_own_tokenizer
-from minitrain.train.recording_callback import Fingerprints
+from minitrain.train.recording_callback import RecordSteps
 from minitrain.train.reporting import records, tensorboard
 from minitrain.train.reporting.display import Display
 from minitrain.train.reporting.measurements import Measurements
@@ -144,7 +144,7 @@ class Fit:
                 on_rank_0.append(self.board)
         trainer.callbacks = [self.measurements, *on_rank_0, *self.user_callbacks, self.checkpoints]
         if self.settings.record:
-            trainer.callbacks.insert(0, stack.enter_context(closing(Fingerprints(trainer, self.folder))))
+            trainer.callbacks.insert(0, stack.enter_context(closing(RecordSteps(trainer, self.folder))))
         for callback in trainer.callbacks:
             callback.on_start(trainer)
 

@@ -6,7 +6,7 @@ from minitrain.runs.folder_writer import RunFolder
 from minitrain.train.callbacks import Callback, Record, Training
 
 
-class Fingerprints(Callback):
+class RecordSteps(Callback):
     """The Recorder is in place only during a step, so evaluations and checkpoints do not meet it."""
 
     def __init__(self, trainer: Training, folder: RunFolder | None) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from minitrain.cli import data
+from minitrain.cli.common.outputs import claim_file
 from minitrain.cli.main import main
-from minitrain.cli.outputs import claim_file
 from minitrain.errors import UsageError
 
 

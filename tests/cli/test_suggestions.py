@@ -2,9 +2,9 @@
 
 import pytest
 
-from minitrain.cli.flags import add_training_flags
+from minitrain.cli.common.flags import add_training_flags
+from minitrain.cli.common.parser import Parser
 from minitrain.cli.main import main
-from minitrain.cli.parser import Parser
 from minitrain.errors import UsageError
 
 

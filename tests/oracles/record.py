@@ -6,7 +6,7 @@ from pathlib import Path
 
 from minitrain.oracles import recordings
 from minitrain.oracles.cases import CASES
-from minitrain.oracles.check import Check
+from minitrain.oracles.check import OracleCheck
 from tests.oracles.frameworks import python_for
 
 COLUMNS = {
@@ -28,7 +28,7 @@ def main(names):
     faults = 0
     for case in [known[name] for name in names] or CASES:
         with tempfile.TemporaryDirectory() as out:
-            outcome = Check(case, python=python_for(case.framework)).run(Path(out))
+            outcome = OracleCheck(case, python=python_for(case.framework)).run(Path(out))
         recordings.save(case, recordings.folded(outcome.theirs, outcome.inputs))
         judged = [d for d in outcome.differences if d.bound is not None]
         cells = [worst([d for d in judged if d.kind in kinds]) for kinds in COLUMNS.values()]

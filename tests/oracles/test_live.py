@@ -13,7 +13,7 @@ from minitrain.data import load
 from minitrain.oracles import recordings, references
 from minitrain.oracles.bounds import differences
 from minitrain.oracles.cases import CASES
-from minitrain.oracles.check import Check
+from minitrain.oracles.check import OracleCheck
 from minitrain.recipes.assembly import recipe_trainer
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
 from tests.oracles.frameworks import python_for
@@ -33,7 +33,7 @@ np.save("logits.npy", model(torch.from_numpy(np.load("x.npy")).permute(0, 3, 1, 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_agrees_with_the_framework(case, tmp_path):
-    outcome = Check(case, python=python_for(case.framework)).run(tmp_path)
+    outcome = OracleCheck(case, python=python_for(case.framework)).run(tmp_path)
     assert outcome.first_fault is None
     assert {d.kind for d in outcome.differences} >= {"logits", "loss", "gradients", "weights", "evaluation"}
     if case.precision == "fp16":

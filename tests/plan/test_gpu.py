@@ -13,7 +13,7 @@ from minitrain.parallel.schedules import gpipe
 from minitrain.plan.gpu.cluster import CLUSTERS
 from minitrain.plan.gpu.step import GpuStep, predict_step
 from minitrain.plan.gpu.strategy import Strategy, layers_by_stage
-from minitrain.plan.shape import read_config, shape_of_config
+from minitrain.plan.shape import read_model_config, shape_of_config
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -121,7 +121,7 @@ def test_experts_and_context_ranks_trade_memory_for_traffic():
 
 def test_a_schedule_of_ones_own_is_scored():
     config()
-    model, strategy = shape_of_config(read_config("model")), Strategy(batch_size=8, pp_size=4)
+    model, strategy = shape_of_config(read_model_config("model")), Strategy(batch_size=8, pp_size=4)
     own, usual, late = (
         predict_step(model, CLUSTERS["h100"], strategy, s) for s in (lambda *a: gpipe(*a), "1f1b", "zb-h1")
     )
@@ -144,7 +144,7 @@ def test_the_search_covers_five_axes_and_finds_each_meshs_best_schedule(capsys):
     assert rows[-1]["bound_by"] == "memory"
 
     (piped,) = (row for row in rows if row["mesh"]["pipeline"] == 4)
-    model = replace(shape_of_config(read_config("model")), context=2048)
+    model = replace(shape_of_config(read_model_config("model")), context=2048)
     steps = [
         GpuStep(model, CLUSTERS["a100"], Strategy(batch_size=8, pp_size=4, micro_batch_size=size), name)
         for name in ("1f1b", "interleaved", "zb-h1", "gpipe")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.planner import EVERY_RECIPE, RECOMPUTING, TOLERANCES, beyond, byte_errors, plan
+from minitrain.cli.common.quantities import bandwidth
 from minitrain.cli.main import main
-from minitrain.cli.quantities import bandwidth
 
 # Table 1 of Rajbhandari et al. (arXiv 1910.02054): GB a rank at stages 1, 2 and 3, as printed there.
 TABLE_1 = {

@@ -13,13 +13,8 @@ from minitrain.plan.gpu.cluster import Cluster
 from minitrain.plan.gpu.strategy import Strategy
 from minitrain.plan.shape import ModelShape
 
-CAUSES = (
-    "compute",
-    "tensor",
-    "context",
-    "experts",
-    "data",
-)  # Of time: work, or waiting for a group's traffic.
+# Of time: work, or waiting for a group's traffic.
+CAUSES = ("compute", "tensor", "context", "experts", "data")
 _BYTES_PER_LOGIT = 6  # In 16 bits, and in 32 for the softmax.
 
 
@@ -36,9 +31,8 @@ class PieceCost:
 def block_cost(model: ModelShape, cluster: Cluster, strategy: Strategy) -> PieceCost:
     t, tokens, again = strategy.tp_size, _tokens(model, strategy), int(strategy.recompute)
     stream = 2 * tokens * model.width  # Bytes of the residual stream.
-    repeated = (
-        1 / t if strategy.sequence_parallel else 1
-    )  # A GPU's share of what lies between the split layers.
+    # A GPU's share of what lies between the split layers.
+    repeated = 1 / t if strategy.sequence_parallel else 1
     inner = 2 * (model.heads + model.kv_heads) * model.head_dim
     inner += model.active_experts * model.mlp_matrices * model.ffn_width
     routed = 2 * model.active_experts if model.experts else 0  # Each expert's input and output.
@@ -120,9 +114,8 @@ def _attention_seconds(
     """Forward and backward, for QKᵀ, the softmax and the product with V."""
     flops = 4 * _tokens(model, strategy) * model.context * model.heads * model.head_dim / strategy.tp_size
     seconds = flops / (cluster.product_share * cluster.peak_flops)
-    if (
-        strategy.attention == "flash"
-    ):  # It skips the masked half, and makes the scores again: 5 products for 2.
+    # Flash attention skips the masked half, and makes the scores again: 5 products for 2.
+    if strategy.attention == "flash":
         return seconds / 2 / cluster.flash_share, 2.5 * seconds / 2 / cluster.flash_share
     seconds += cluster.memory_traffic * scores / cluster.memory_bandwidth
     return seconds, 2 * seconds

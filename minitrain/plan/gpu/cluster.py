@@ -19,9 +19,8 @@ class Cluster:
 
     # Fitted by benchmarks/planner_published.py.
     product_share: float = 0.79  # Of the peak, in matrix products.
-    memory_traffic: float = (
-        3.0  # Bytes that a forward pass moves per byte of activations. Backward moves twice that.
-    )
+    # Bytes that a forward pass moves per byte of activations. Backward moves twice that.
+    memory_traffic: float = 3.0
     local_share: float = 0.59  # Of NVLink's rate, in collectives.
     flash_share: float = 0.41  # Of the products' rate, in flash attention.
 

@@ -68,10 +68,8 @@ class Measurements(Callback):
         self.seconds += time.perf_counter() - self._start
         self.examples += self._batch
         if meter.counts_activations:
-            self._activations, self._peak_with_activations = (
-                meter.peak_activations,
-                meter.peak_with_activations,
-            )
+            self._activations = meter.peak_activations
+            self._peak_with_activations = meter.peak_with_activations
             self._fullest_batch, meter.counts_activations = self._batch, False
         self._steps += 1
         self._other = max(self._other, self._other_bytes() - self._other_before)

@@ -22,10 +22,8 @@ def formula_by_group(trainer: Training) -> dict[str, float]:
         window = x.shape[1] if has_tokens(x) else 1
     if not window:
         return {}
-    batch, size = (
-        np.arange(min(settings.batch_size, examples.count)),
-        settings.micro_batch_on(mesh.world.size),
-    )
+    batch = np.arange(min(settings.batch_size, examples.count))
+    size = settings.micro_batch_on(mesh.world.size)
     formulas, storage = {}, (settings.precision, settings.recompute)
     if mesh.context.size > 1 and (widths := _key_and_value_widths(trainer.model)):
         tokens = window * sum(map(len, batching.micro_batches(batch, size, 0, mesh.data.size)))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minitrain.cli.messages import as_plain_text, command_output, print_failure
+from minitrain.cli.common.messages import as_plain_text, command_output, print_failure
 from minitrain.comm.supervision.signals import noting_signals
 from minitrain.errors import RunError, UsageError
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from minitrain.cli.quantities import byte_count, whole_numbers
+from minitrain.cli.common.quantities import byte_count, whole_numbers
 from minitrain.data.text.token_files import TOKEN_TYPES
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.recipes.catalogue import RECIPES
