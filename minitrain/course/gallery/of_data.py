@@ -2,12 +2,13 @@
 
 from minitrain.course.gallery.bug import GPT, MLP, ROWS, Bug, located
 
-_WIDE = "--data mnist-sample --hidden 512,512,512,512,512,512"
+_WIDE = "--data mnist-sample --hidden 512,512,512,512,512,512 --lr 0.001 --micro-batch-size 30"
 
 MEAN_OF_MEANS = Bug(
     description="Each micro-batch's loss is divided by its own number of tokens, so the gradient is a mean of means.",
     symptom="On prompts and completions of different lengths, the first loss is the same, and the later ones are not.",
     model=ROWS,
+    mesh="--micro-batch-size 1",
     edits={
         "engine/scores.py::divisors": (
             "return examples, [max(counted, 1) / max(_length(batch.targets), 1) for batch in batches]",
@@ -50,7 +51,7 @@ STALE_WEIGHTS = Bug(
 
 UPDATES_A_COPY = Bug(
     description="The optimiser updates one copy of the weights, and the model goes on reading another.",
-    symptom="With ZeRO-3 the loss does not fall. Nothing fails, and the gradients are not zero.",
+    symptom="With ZeRO-3 the loss does not fall. Nothing fails, and the first loss is right.",
     model=MLP,
     stage="zero3",
     edits={

@@ -110,7 +110,7 @@ NOT_SUMMED_OVER_TOKENS = Bug(
 
 DOUBLED_EXPERTS = Bug(
     description="The experts' gradients are multiplied by the number of expert-parallel ranks.",
-    symptom="With expert parallelism the losses are nearly the same, but the gradient norm is a little larger.",
+    symptom="With expert parallelism the losses agree, but the logged gradient norm is very slightly larger.",
     model=f"{LLAMA} --experts 4 --micro-batch-size 2",
     mesh="--ep-size 2",
     edits={
@@ -148,8 +148,8 @@ OWN_TOKEN_COUNTS = Bug(
 
 RING_STANDS_STILL = Bug(
     description="The backward pass of ring attention uses the first block's keys and values at every turn.",
-    symptom="With context parallelism the first loss is the same, but the gradient norm and the later losses are not.",
-    model=GPT,
+    symptom="With context parallelism the first loss is the same, and the later ones slowly part.",
+    model=f"{ROWS} --lr 0.03",
     mesh="--cp-size 2",
     edits={
         "parallel/context.py::Ring.backward": (
@@ -186,7 +186,7 @@ SHIFTED_AFTER_THE_CUT = Bug(
 MEMORY_ORDER = Bug(
     description="A collective sends a transposed array as it lies in memory, so the values arrive in the wrong places.",
     symptom="With context parallelism the losses are right, but the accuracy is lower.",
-    model=f"{GPT} --lr 0.03",
+    model=f"{ROWS} --lr 0.03",
     mesh="--cp-size 2",
     edits={"comm/communicator.py::Communicator.all_gather": ("flat_input(shard)", 'shard.ravel(order="K")')},
     shows=("in +the collective all_gather of the context group", "in the wrong places"),
