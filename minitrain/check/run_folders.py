@@ -16,6 +16,7 @@ _ROUNDING = {"fp64": 1e-8, "fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-1}  # What the
 class RecordedDifference:
     findings: Findings
     verdict: str
+    by_bits: bool = False  # Whether the runs promised equal bits, so that no difference is rounding.
 
 
 def recorded_difference(base: Path, other: Path) -> RecordedDifference | None:
@@ -46,4 +47,4 @@ def recorded_difference(base: Path, other: Path) -> RecordedDifference | None:
             f" Differences below {tolerance:.0e} are taken for rounding, which can also grow past that. For equal "
             "bits, give both runs --exact and the same micro-batch size, slices and context blocks."
         )
-    return RecordedDifference(found, verdict)
+    return RecordedDifference(found, verdict, not tolerance)

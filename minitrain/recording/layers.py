@@ -179,6 +179,8 @@ class LayerRecorder:
         uses = visit.uses[layer.name, own_block]
         number = visit.earlier_uses[layer.name] + len(uses)
         key = Key(self._engine.position.step + 1, "", layer.name or "model", "", number, visit.micro_batch)
+        if own_block:  # Each block starts where the first did.
+            visit.split = visit.uses[layer.name, 0][len(uses)].x_split
         uses.append(use := _Use(key, tokens, visit.split, split_after(layer, visit.split)))
 
         self._activation(use, "input", x, use.x_split)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from minitrain import check_stages, nn
+from minitrain import check_stages, models, nn
 from minitrain.errors import UsageError
 from tests.ranks import on_ranks
 
@@ -85,6 +85,11 @@ def verdicts(world):
             said[name] = check_stages(around(layer), X, Y, steps=2, **options)
         except AssertionError as error:
             said[name] = re.sub(" +", " ", str(error))
+    gpt, tokens = models.gpt(5, layers=1, heads=2, width=4, context=4), Y.reshape(3, 4)
+    cuts = {"stage": "zero3", "tp_size": 2, "context_blocks": 2, "exact": True}
+    said["blocks and slices"] = check_stages(
+        gpt, tokens, tokens, loss=nn.token_cross_entropy, steps=1, **cuts
+    )
     return said
 
 
@@ -108,7 +113,7 @@ def test_a_fault_is_named_on_every_rank(case, parts):
     assert first[case] == second[case] and all(part in first[case] for part in parts), first[case]
 
 
-@pytest.mark.parametrize("case", ["BatchNorm", "meant to mix", "experts", "pipeline"])
+@pytest.mark.parametrize("case", ["BatchNorm", "meant to mix", "experts", "pipeline", "blocks and slices"])
 def test_what_is_right_raises_no_alarm(case):
     worst = on_ranks(2, verdicts)[0][case]
     assert isinstance(worst, dict) and max(worst.values()) < 1e-10, worst

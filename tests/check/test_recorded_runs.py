@@ -55,7 +55,7 @@ def test_compare_and_report_name_the_first_difference(capsys):
     capsys.readouterr()
     assert main(["compare", "a", "same", "cut"]) == 0
     assert capsys.readouterr().out.count("fingerprints agree") == 2
-    assert main(["compare", "a", "late", "--tolerance", "0"]) == 1
+    assert main(["compare", "a", "late"]) == 1
     said = capsys.readouterr().out
     assert "part in step 2" in said and "dx that <act> returns" in said and "exactly 2 times" in said
     assert main(["report", "a", "late"]) == 0

@@ -1,9 +1,9 @@
 """Seeded random meshes raise no alarm. SOUND_MESHES=100 tries more of them."""
 
+import itertools
 import os
 import random
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -69,12 +69,14 @@ def drawn(seed, ranks):
 
 
 def checked(world, count):
+    return dict(itertools.islice(checks(world), count))
+
+
+def checks(world):
     """Draws that training itself refuses are passed over."""
     warnings.simplefilter("ignore")
     comms = {name: Communicator(name) for name in ("ordered", "ring", "mpi")}
-    results, seed = {}, 1000 * world.size
-    while len(results) < count:
-        seed += 1
+    for seed in itertools.count(1000 * world.size + 1):
         try:
             model, data, loss, settings = drawn(seed, world.size)
             Trainer(
@@ -84,14 +86,14 @@ def checked(world, count):
             continue
 
         def make(model, settings, comm, data=data, loss=loss):
-            return Trainer(model, data, (), replace(settings), loss=loss, comm=comm)
+            return Trainer(model, data, (), settings, loss=loss, comm=comm)
 
         check = Check(make, model, settings, len(data[0]), world, exact=False)
         changed = {k: v for k, v in vars(settings).items() if v != getattr(Settings, k)}
-        results[f"{seed}: {changed}"] = [
-            (c.fails, c.findings and len(c.findings.pairs), str(c)) for c in check.comparisons()
-        ]
-    return results
+        yield (
+            f"{seed}: {changed}",
+            [(c.fails, c.findings and len(c.findings.pairs), str(c)) for c in check.comparisons()],
+        )
 
 
 @pytest.mark.slow
