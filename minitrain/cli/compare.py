@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
         )
     elif len(runs) > 1:
         print("No setting differs.")
+    agree = all(verdict.agrees for verdict in verdicts)
     for path, curve in zip(args.others, curves[1:], strict=True):
         if (args.base / CHECKPOINT).is_file() and (path / CHECKPOINT).is_file():
             _show_tensors(f"{curves[0].name} and {curve.name}", args.base / CHECKPOINT, path / CHECKPOINT)
@@ -88,10 +89,11 @@ def run(args: argparse.Namespace) -> int:
             print(f"\n{curves[0].name} and {curve.name}: {difference.verdict}")
             if difference.findings.first:
                 print(difference.findings)
+                agree &= not (difference.by_bits and difference.findings.largest_error > args.tolerance)
     if args.plot:
         save_aligned(args.plot, [verdict.alignment for verdict in verdicts], args.tolerance)
         print(f"\nPlot: {args.plot}")
-    return 0 if all(verdict.agrees for verdict in verdicts) else 1
+    return 0 if agree else 1
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
