@@ -11,7 +11,7 @@ LIKELY = (
 
 def trained(comm, **options):
     """Two steps of six micro-batches. Returns the weights' hash."""
-    model = gpt(17, layers=2, heads=2, width=8, context=4, dropout=0.1)
+    model = gpt(17, layers=4, heads=2, width=8, context=4, dropout=0.1)
     engine = Engine(model, Adam(), comm=comm, exact=True, seed=abs(seed()), **options)
     data = engine.mesh.data
     for step in range(2):
