@@ -1,4 +1,4 @@
-"""All that differs from one platform to the next, and why. docs/platforms.md says how each was checked."""
+"""All that differs from one platform to the next, and why. docs/platforms.md lists them."""
 
 import ctypes
 import itertools
