@@ -36,7 +36,7 @@ def text_of(paper):
 
 
 def keys_of(paper):
-    return [f"{question.key:.4g}" for question in paper.questions]
+    return [key if isinstance(key := question.key, str) else f"{key:.4g}" for question in paper.questions]
 
 
 def filled(paper, answers):
