@@ -24,14 +24,6 @@ def _header(call: str) -> bytes:
     return hashlib.blake2b(call.encode(), digest_size=_HEADER_BYTES).digest()
 
 
-def _details(call: str) -> bytes:
-    return f"{call} at {frames.call_site(sys._getframe())}".encode()[:_DETAILS_BYTES]
-
-
-def _text(details: bytes | bytearray) -> str:
-    return details.rstrip(b"\0").decode(errors="replace")
-
-
 class Guard:
     """Checks the calls of one group of ranks, and waits for them with a deadline."""
 
@@ -108,9 +100,10 @@ class Guard:
 
     def _mismatch(self, others: list[int]) -> CollectiveMismatch:
         """The ranks know that they differ, so now they tell each other how."""
-        mine = _details(self._call)
+        mine = f"{self._call} at {frames.call_site(sys._getframe())}".encode()[:_DETAILS_BYTES]
         theirs = {rank: bytearray(_DETAILS_BYTES) for rank in others}
         receives = [self._comm.Irecv(buffer, rank, _DETAILS_TAG) for rank, buffer in theirs.items()]
         self.wait(receives + [self._comm.Isend(mine, rank, _DETAILS_TAG) for rank in others], others)
-        calls = {rank: _text(details) for rank, details in theirs.items()} | {self._comm.rank: _text(mine)}
+        theirs[self._comm.rank] = bytearray(mine)
+        calls = {rank: details.rstrip(b"\0").decode(errors="replace") for rank, details in theirs.items()}
         return stalls.mismatch({self._world_ranks[rank]: call for rank, call in calls.items()})
