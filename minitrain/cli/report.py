@@ -6,7 +6,7 @@ from pathlib import Path
 from minitrain.cli.common.outputs import claim_file
 from minitrain.files import write_text
 from minitrain.report.page import MARK, render
-from minitrain.report.recorded_run import read_run
+from minitrain.report.stored_run import read_run
 from minitrain.runs.folder import CONFIG
 
 

@@ -15,7 +15,7 @@ from minitrain.errors import RunError, UsageError
 from minitrain.files import write_text
 from minitrain.machine import available_memory
 from minitrain.report.page import figure, render
-from minitrain.report.recorded_run import RecordedRun, read_run
+from minitrain.report.stored_run import StoredRun, read_run
 from minitrain.report.tours import TOURS, Stop, Tour
 from minitrain.runs.folder import holds_a_run
 from minitrain.runs.folder_writer import named_folder, new_folder
@@ -88,7 +88,7 @@ def _prepare_folder(out: Path | None, overwrite: bool) -> Path:
     return out
 
 
-def _train(tour: Tour, stop: Stop, out: Path) -> RecordedRun:
+def _train(tour: Tour, stop: Stop, out: Path) -> StoredRun:
     """Shows the command, so that any stop of the tour can be repeated alone."""
     command = f"-m minitrain.{stop.stage} {tour.flags} {stop.flags} --trace".split()
     print(f"mpirun -n {stop.ranks} python {shlex.join(command)}", file=sys.stderr, flush=True)
@@ -99,7 +99,7 @@ def _train(tour: Tour, stop: Stop, out: Path) -> RecordedRun:
     return read_run(out)
 
 
-def _stage_row(run: RecordedRun) -> dict[str, str]:
+def _stage_row(run: StoredRun) -> dict[str, str]:
     assert run.costs
     sizes = {
         "model\nstate": run.costs.state,
@@ -110,7 +110,7 @@ def _stage_row(run: RecordedRun) -> dict[str, str]:
     return {"ZeRO\nstage": run.config["stage"], **_in_megabytes(sizes)}
 
 
-def _mesh_row(run: RecordedRun) -> dict[str, str]:
+def _mesh_row(run: StoredRun) -> dict[str, str]:
     assert run.costs and run.layout
     sizes = {
         "model\nstate": run.costs.state,
@@ -130,7 +130,7 @@ def _in_megabytes(sizes: dict[str, float]) -> dict[str, str]:
     return {label: figure(size, ",.2f", 1e6) for label, size in sizes.items()}
 
 
-def _outcome(run: RecordedRun) -> dict[str, str]:
+def _outcome(run: StoredRun) -> dict[str, str]:
     score = "accuracy" if run.config["recipe"] == "mlp" else "loss"
     return {
         "ms\nper step": figure(1e3 * run.config["batch_size"] / run.samples_per_second, ",.1f"),
@@ -139,7 +139,7 @@ def _outcome(run: RecordedRun) -> dict[str, str]:
     }
 
 
-def _illustrate(runs: list[RecordedRun], titles: list[str], folder: Path) -> None:
+def _illustrate(runs: list[StoredRun], titles: list[str], folder: Path) -> None:
     try:
         page = render(runs)
     except UsageError as error:  # No matplotlib: the table is still worth having.

@@ -1,10 +1,10 @@
-"""What each stage should cost a rank, in theory (Rajbhandari et al., 2020, section 5)."""
+"""What each ZeRO stage should cost a rank, in theory (Rajbhandari et al., 2020, section 5)."""
 
 from dataclasses import dataclass, replace
 
 STORAGE_BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
 
-# What each stage divides among the ranks.
+# What each ZeRO stage divides among the ranks.
 SHARDED = {
     "ddp": (),
     "zero1": ("optimizer",),
@@ -19,7 +19,7 @@ class Workload:
     ranks: int  # N
     precision: str = "fp32"
     optimizer_arrays: float = 2  # Adam's m and v. SGD has its velocity, and an EMA adds one.
-    rounds: int = 1  # Micro-batches a rank in one step.
+    rounds: int = 1  # Micro-batches per rank in one step.
     exact: bool = False
     frozen: float = 0  # Further parameters, without gradients or optimiser state.
     gathered: float = 0  # Elements of gradients, weights and state that an update of whole tensors needs.
@@ -33,7 +33,7 @@ class Workload:
 
 
 def model_state_bytes(stage: str, work: Workload) -> dict[str, float]:
-    """Bytes a rank of "parameters", "gradients" and "optimizer" state, just before the update."""
+    """Bytes per rank of "parameters", "gradients" and "optimizer" state, just before the update."""
     stored = STORAGE_BYTES[work.precision]
     master_copy = 4 if stored == 2 else 0
     per_parameter = {
@@ -98,7 +98,7 @@ def expert_bytes(rows: float, ep_size: int, precision: str, recompute: bool = Fa
 
 
 def communication_seconds(stage: str, work: Workload, units: int, bandwidth: float, latency: float) -> float:
-    """The α–β model: in each pass a rank sends N − 1 messages a unit, and each costs α + bytes/bandwidth."""
+    """The α–β model: in each pass a rank sends N − 1 messages per unit, and each costs α + bytes/bandwidth."""
     messages = passes_per_step(stage, work) * units * (work.ranks - 1)
     return messages * latency + bytes_sent_per_step(stage, work) / bandwidth
 

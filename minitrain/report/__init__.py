@@ -1,1 +1,1 @@
-"""`minitrain report` and `minitrain tour`: recorded runs as one HTML page."""
+"""`minitrain report` and `minitrain tour`: stored runs as one HTML page."""

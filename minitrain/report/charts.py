@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 from minitrain.meter.meter import KINDS
 from minitrain.nn.arrays import Array
 from minitrain.report.mesh_spans import BUBBLE, TENSOR, WITHIN_PASSES
-from minitrain.report.recorded_run import Points, RecordedRun
+from minitrain.report.stored_run import Points, StoredRun
 from minitrain.report.traced_step import COMPUTE, Span, TracedStep
 
 # What stays is cool and what comes and goes is warm; compute is cool and communication is warm.
@@ -86,7 +86,7 @@ def run_colour(index: int) -> str:
     return RUN_COLOURS[index % len(RUN_COLOURS)]
 
 
-def draw_curves(axes: Axes, runs: Sequence[RecordedRun], name: str) -> None:
+def draw_curves(axes: Axes, runs: Sequence[StoredRun], name: str) -> None:
     """Training as lines and evaluations as dots. Runs that coincide take turns along their common line."""
     values: list[float] = []
     lines = [_thinned(run.training.get(name, [])) for run in runs]

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
 
-from minitrain.report.model_map import Layout
+from minitrain.report.model_map import ModelMap
 from minitrain.report.traced_step import COLLECTIVES, COMPUTE, Span, TracedStep
 
 TENSOR, BUBBLE = "tensor", "bubble"
@@ -19,7 +19,7 @@ def on_mesh(step: TracedStep, tp_size: int, pp_size: int) -> TracedStep:
     return replace(step, spans=spans)
 
 
-def activities(layouts: Iterable[Layout | None]) -> tuple[str, ...]:
+def activities(layouts: Iterable[ModelMap | None]) -> tuple[str, ...]:
     """What a timeline's legend lists."""
     meshes = [layout for layout in layouts if layout and layout.is_mesh]
     axes = [axis for axis in WITHIN_PASSES if any(getattr(mesh, axis) > 1 for mesh in meshes)]
@@ -47,7 +47,7 @@ def _of_rank(step: TracedStep, rank: int, tp_size: int, pp_size: int) -> list[Sp
         elif span.activity == "send_receive":
             span = replace(span, activity=BUBBLE)
         elif is_later_stage and span.activity not in _PASSES and span.start < end < span.end:
-            # A stage that has finished waits in its next collective for those before it.
+            # A pipeline stage that has finished waits in its next collective for those before it.
             spans.append(replace(span, activity=BUBBLE, duration=end - span.start))
             span = replace(span, start=end, duration=span.end - end)
         spans.append(span)

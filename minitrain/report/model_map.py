@@ -1,4 +1,4 @@
-"""Which rank of a recorded run held which part of the model, and which tokens."""
+"""Which rank of a stored run held which part of the model, and which tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class PipelineStage:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelMap:
     data: int
     tensor: int
     pipeline: int
@@ -32,7 +32,7 @@ class Layout:
     expert_count: int | None
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Layout":
+    def from_config(cls, config: dict[str, Any]) -> "ModelMap":
         mesh, placement = {"context": 1, "experts": 1} | config["mesh"], config["placement"]
         stages = [
             PipelineStage(str(layer_range(s["layers"])), int(s["parameters"]), int(s.get("rank", number)))

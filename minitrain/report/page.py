@@ -18,7 +18,7 @@ from minitrain.meter import formulas
 from minitrain.meter.meter import KINDS, MODEL_STATE
 from minitrain.report import parting
 from minitrain.report.mesh_spans import activities, bubble_share
-from minitrain.report.recorded_run import RecordedRun, number
+from minitrain.report.stored_run import StoredRun, number
 from minitrain.report.traced_step import COLLECTIVES
 
 MARK = '<meta name="generator" content="minitrain report">'  # Tells an old report from a user's own file.
@@ -26,7 +26,7 @@ _WIDEST_SHARED_SCALE, _MOST_MIXTURES_DRAWN = 10, 8
 _FURTHER_GROUPS = "context", "experts", "expert_replicas"  # Only the runs that use them name them.
 
 
-def render(runs: Sequence[RecordedRun]) -> str:
+def render(runs: Sequence[StoredRun]) -> str:
     import_extra("matplotlib", "the report")
     from minitrain.report import charts
 
@@ -125,7 +125,7 @@ def _shared_scale(limits: list[float]) -> float | None:
     return max(limits) if limits and max(limits) <= _WIDEST_SHARED_SCALE * min(limits) else None
 
 
-def _names(runs: Sequence[RecordedRun]) -> list[str]:
+def _names(runs: Sequence[StoredRun]) -> list[str]:
     """Each folder's path below the folder that holds them all, with control characters spelled out."""
     paths = [os.path.abspath(run.folder) for run in runs]
     parent = os.path.commonpath([os.path.dirname(path) for path in paths])
@@ -133,7 +133,7 @@ def _names(runs: Sequence[RecordedRun]) -> list[str]:
     return list(map(printable, names))
 
 
-def _settings(runs: Sequence[RecordedRun]) -> dict[str, list[str | None]]:
+def _settings(runs: Sequence[StoredRun]) -> dict[str, list[str | None]]:
     """Every entry of config.json, as text for each run that has it."""
 
     def text(value: object) -> str:

@@ -11,10 +11,10 @@ from matplotlib.patches import Patch
 from minitrain.meter.meter import KINDS
 from minitrain.report import charts
 from minitrain.report.mesh_spans import activities
-from minitrain.report.recorded_run import RecordedRun
+from minitrain.report.stored_run import StoredRun
 
 
-def write_picture(runs: Sequence[RecordedRun], titles: Sequence[str], path: Path) -> None:
+def write_picture(runs: Sequence[StoredRun], titles: Sequence[str], path: Path) -> None:
     """The runs are finished and traced, and differ only in how they were spread."""
     steps = [run.traced for run in runs if run.traced]
     on_meshes = any(run.layout and run.layout.is_mesh for run in runs)

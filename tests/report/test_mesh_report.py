@@ -9,7 +9,7 @@ from PIL import Image
 from minitrain.cli.main import main
 from minitrain.report import charts
 from minitrain.report.mesh_spans import BUBBLE, TENSOR, bubble_share, on_mesh
-from minitrain.report.recorded_run import read_run
+from minitrain.report.stored_run import read_run
 from minitrain.report.tours import gpt_tour
 from minitrain.report.traced_step import Span, TracedStep
 from minitrain.runs.folder import read_json

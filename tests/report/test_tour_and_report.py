@@ -20,7 +20,7 @@ from minitrain.cli import tour
 from minitrain.cli.main import main
 from minitrain.meter.meter import KINDS
 from minitrain.report import charts
-from minitrain.report.recorded_run import read_run
+from minitrain.report.stored_run import read_run
 from minitrain.report.traced_step import COLLECTIVES, COMPUTE
 from tests.report.pages import Page
 

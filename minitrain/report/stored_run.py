@@ -12,7 +12,7 @@ from minitrain.meter import formulas
 from minitrain.meter.meter import MODEL_STATE
 from minitrain.nn.arrays import Array
 from minitrain.report.mesh_spans import on_mesh
-from minitrain.report.model_map import Layout
+from minitrain.report.model_map import ModelMap
 from minitrain.report.traced_step import TracedStep, typical_step
 from minitrain.runs import folder as run_folder
 
@@ -32,7 +32,6 @@ class Costs:
     process_peak: float
     sent: float
     rounds: int
-    sent_formula: float  # For what goes to the other replicas.
     formula_by_group: dict[str, float]  # For the groups that have one.
     sent_by_group: dict[str, float]
     state_by_rank: list[float]
@@ -51,7 +50,7 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class RecordedRun:
+class StoredRun:
     folder: Path
     config: dict[str, Any]
     summary: dict[str, Any]  # Empty until the run has finished.
@@ -59,7 +58,7 @@ class RecordedRun:
     test: dict[str, Points]
     costs: Costs | None
     traced: TracedStep | None
-    layout: Layout | None  # Older folders do not say.
+    layout: ModelMap | None  # Older folders do not say.
     expert_loads: dict[str, Array]  # By mixture, a row per step: its number, and then each expert's tokens.
 
     @property
@@ -93,16 +92,16 @@ def number(value: object) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e308 else math.nan
 
 
-def read_run(folder: Path) -> RecordedRun:
+def read_run(folder: Path) -> StoredRun:
     config = run_folder.read_config(folder)
     finished = (folder / run_folder.SUMMARY).exists()
     summary = run_folder.read_json(folder / run_folder.SUMMARY) if finished else {}
-    # A resumed run leaves the earlier job's trace, perhaps of another stage, until it writes its own.
+    # A resumed run leaves the earlier job's trace, perhaps of another ZeRO stage, until it writes its own.
     has_trace = finished and config.get("trace") and (folder / run_folder.TRACE).exists()
     trace = run_folder.read_json(folder / run_folder.TRACE) if has_trace else None
     reading = run_folder.CONFIG
     try:
-        layout = Layout.from_config(config) if "placement" in config else None
+        layout = ModelMap.from_config(config) if "placement" in config else None
         reading = run_folder.SUMMARY
         costs = _costs(summary) if "memory_bytes" in summary else None
         reading = run_folder.TRACE
@@ -118,7 +117,7 @@ def read_run(folder: Path) -> RecordedRun:
         raise UsageError(f"{folder / run_folder.CONFIG} is damaged: its metrics are not listed by name")
     names = ["loss", "accuracy", *metrics]
     training, test = (_curves(folder / name, names) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
-    return RecordedRun(folder, config, summary, training, test, costs, traced, layout, loads)
+    return StoredRun(folder, config, summary, training, test, costs, traced, layout, loads)
 
 
 def _curves(path: Path, names: list[str]) -> dict[str, Points]:
@@ -161,7 +160,6 @@ def _costs(summary: dict[str, Any]) -> Costs:
         process_peak=most("peak_rss_bytes"),
         sent=most("bytes_sent_per_step"),
         rounds=int(work.rounds),
-        sent_formula=formulas.bytes_sent_per_step(stage, work),
         formula_by_group=by_formula,
         other_sent=most("other_bytes_per_step"),
         sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
