@@ -1,48 +1,43 @@
 """The capstone's thresholds are claims about the simulator, which a change of its cost model could make untrue."""
 
 import runpy
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from minitrain.course.catalogue import find_assignment
-from minitrain.errors import UsageError
+from minitrain.meter.formulas import SHARDED
 
 FOLDER = find_assignment("15").folder
 PROBLEM = runpy.run_path(str(FOLDER / "problem.py"))
 
 
-def built_in_steps():
-    """Of every plan that keeps the rules."""
-    for t, p, d, b in product((1, 2, 4, 8), (1, 2, 4, 8, 16, 32, 64), *[(1, 2, 4, 8, 16)] * 2):
-        if t * p * d > 64 or d * b > 16:
-            continue
-        sizes = {
-            "tp_size": t,
-            "pp_size": p,
-            "replicas": d,
-            "cp_size": 64 // (t * p * d),
-            "micro_batch_size": b,
-        }
+def built_in_plans():
+    """Every one that keeps the rules, without recomputation."""
+    for p in 1, 2, 4, 8, 16, 32, 64:
         schedules = [("1f1b", None), ("gpipe", None), ("zb-h1", None)]
         schedules += [("interleaved", v) for v in range(1, 82 // p + 1)]
-        for (name, v), stage, again in product(
-            schedules if p > 1 else schedules[:1], ("ddp", "zero1", "zero2", "zero3"), (False, True)
+        for (name, v), t, d, b, stage in product(
+            schedules if p > 1 else schedules[:1], (1, 2, 4, 8), *[(1, 2, 4, 8, 16)] * 2, SHARDED
         ):
-            plan = PROBLEM["Plan"](
-                **sizes, schedule=name, virtual_stages=v, zero_stage=stage, recompute=again
-            )
-            try:
-                yield PROBLEM["simulated"](plan)
-            except UsageError:
-                assert name == "zb-h1" and stage in ("zero2", "zero3")
+            if t * p * d <= 64 and d * b <= 16 and not (name == "zb-h1" and "gradients" in SHARDED[stage]):
+                mesh = {"tp_size": t, "pp_size": p, "replicas": d, "cp_size": 64 // (t * p * d)}
+                yield PROBLEM["Plan"](
+                    **mesh, micro_batch_size=b, schedule=name, virtual_stages=v, zero_stage=stage
+                )
 
 
 @pytest.mark.slow
 def test_no_built_in_schedule_reaches_the_threshold_and_the_best_is_near_it():
-    near = (step for step in built_in_steps() if step.least_seconds < PROBLEM["GOOD_MESH"])
+    simulated, limit = PROBLEM["simulated"], PROBLEM["BEST_BUILT_IN"] + 0.02
+    plans = [plan for plan in built_in_plans() if simulated(plan).least_seconds < limit]
+    plans += [
+        replace(plan, recompute=True) for plan in plans
+    ]  # It makes no plan faster, but may make one fit.
+    near = (step for step in map(simulated, plans) if step.least_seconds < limit)
     best = min(step.seconds for step in near if step.needed_bytes <= PROBLEM["CLUSTER"].memory)
-    assert PROBLEM["BEST_BUILT_IN"] < best < PROBLEM["BEST_BUILT_IN"] + 0.02
+    assert PROBLEM["BEST_BUILT_IN"] < best < limit
 
 
 def test_the_handout_gives_the_thresholds():
