@@ -47,7 +47,8 @@ def check_stages(
         raise UsageError(f"check_stages has no option {min(unknown)}; it takes {', '.join(sorted(_OPTIONS))}")
     stages = [options["stage"]] if "stage" in options else list(STAGES)
     exact = bool(options.pop("exact", False))
-    options = {"precision": "fp64", "bucket_size": 0} | options
+    options.setdefault("precision", "fp64")
+    options.setdefault("bucket_size", 0)
     settings = Settings(
         **options,
         steps=whole_number("steps", steps, 1),
