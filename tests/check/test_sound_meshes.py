@@ -10,6 +10,7 @@ import pytest
 
 from minitrain import Communicator, Settings, Trainer, models, nn
 from minitrain.check.comparisons import Check
+from minitrain.engine.split_window import require_even_blocks
 from minitrain.errors import UsageError
 from tests.ranks import on_ranks
 
@@ -65,6 +66,7 @@ def drawn(seed, ranks):
         seed=seed,
         steps=2,
     )
+    require_even_blocks(24, settings.context_blocks or 1)  # Training would refuse it only in its first step.
     return model, (x, targets), loss, settings
 
 
