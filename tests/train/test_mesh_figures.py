@@ -11,7 +11,7 @@ import pytest
 from minitrain import Settings, Trainer, models, nn
 from minitrain.errors import UsageError
 from minitrain.train import memory_check
-from minitrain.train.reporting.mesh_summary import replicated_names
+from minitrain.train.reporting.mesh_summary import mesh_label, replicated_names
 from tests.ranks import on_ranks
 
 TOKENS = np.arange(24 * 9).reshape(24, 9) % 7
@@ -111,3 +111,8 @@ def test_replicated_names_are_short_and_claim_no_more_than_is_so():
     assert replicated_names({"split": [], "replicated": [f"fc{n}.w" for n in range(9)]}).endswith(
         "fc7 and 1 more"
     )
+
+
+def test_the_factors_of_a_label_multiply_to_the_ranks():
+    mesh = {"data": 4, "tensor": 2, "pipeline": 1, "context": 2, "experts": 2}
+    assert mesh_label(mesh) == "DP 4 (EP 2) × TP 2 × CP 2"

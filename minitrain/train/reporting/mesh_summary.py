@@ -8,10 +8,12 @@ _MOST_NAMES = 8
 
 
 def mesh_label(mesh: Mapping[str, int]) -> str:
-    """Such as "DP 2 × TP 4", without the axes of one rank."""
-    axes = {"DP": mesh["data"], "TP": mesh["tensor"], "PP": mesh["pipeline"]}
-    axes |= {"CP": mesh.get("context", 1), "EP": mesh.get("experts", 1)}
-    return " × ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
+    """Such as "DP 4 (EP 2) × TP 2", whose product is the ranks: EP divides the replicas, and adds none."""
+    axes = {"DP": mesh["data"], "TP": mesh["tensor"], "PP": mesh["pipeline"], "CP": mesh.get("context", 1)}
+    labels = {name: f"{name} {size}" for name, size in axes.items() if size > 1}
+    if mesh.get("experts", 1) > 1:
+        labels["DP"] = f"DP {mesh['data']} (EP {mesh['experts']})"
+    return " × ".join(labels.values()) or "one rank"
 
 
 def token_ranges(context_rank: int, cp_size: int, window: int | None) -> str:

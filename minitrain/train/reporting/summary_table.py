@@ -71,7 +71,7 @@ def remarks(summary: dict[str, Any], settings: Settings) -> list[str]:
     work, stages, lines = Workload(**summary["workload"]), summary["mesh"]["pipeline"], []
     if work.ranks > 1 and summary["memory_bytes"][0]["transient"] > summary["model_state_bytes"][0]:
         lines.append(
-            "One unit (a group of layers) is most of this model, so its buffers outweigh the state; try a deeper model."
+            "The buffers follow the largest unit (a group of layers), and here outweigh the state; try a deeper model."
         )
     if (
         summary["mesh"]["tensor"] == stages == 1
