@@ -127,7 +127,7 @@ def _drift_text(replicas: list[Entry]) -> str:
     for entry in replicas:
         sides.setdefault(entry.fingerprint.bits, set()).update(entry.ranks)
     key, holders = replicas[0].key, ", another on ".join(listed("rank", ranks) for ranks in sides.values())
-    return f"replicas that should be equal part in step {key.step}: {key.tensor} has one value on {holders}"
+    return f"copies that should be equal differ in step {key.step}: {key.tensor} has one value on {holders}"
 
 
 def _summary(pairs: list[Pair]) -> str:
