@@ -10,7 +10,7 @@ from minitrain.nn.kernels.tiles import Masks
 from minitrain.nn.tiled_attention import NoRing
 from minitrain.parallel.context import Ring, zigzag
 
-LENGTHS, DEPTH, WINDOW = (256, 512, 1024, 2048), 32, 256
+LENGTHS, DEPTH, WINDOW, BLOCK = (256, 512, 1024, 2048), 32, 256, 128
 
 
 def causal(length):
@@ -37,9 +37,10 @@ def peak(attend, length):
 
 
 def round_the_ring(comm):
-    q = np.zeros((1, 1, WINDOW // comm.size, DEPTH), np.float32)
-    Ring(comm, comm.size, WINDOW).forward(q, q, q, causal(WINDOW))
-    return 3 * q.nbytes, comm.bytes_sent
+    q, window = np.zeros((1, 1, BLOCK, DEPTH), np.float32), BLOCK * comm.size
+    ring = Ring(comm, comm.size, window)
+    ring.forward(q, q, q, causal(window))
+    return 3 * q.nbytes, (ring.places[ring.own] + 1).sum(), comm.bytes_sent
 
 
 def measure(world):
@@ -58,11 +59,12 @@ work.set(xlabel="rank", xticks=range(4))
 memory.legend()
 work.legend()
 answer = f"""
-Measured from 2 ranks to 4:
+Measured from 2 ranks to 4, with twice the window:
 
   queries, keys and values per rank   {four[0] / two[0]:.1f} times as many
-  bytes sent per rank in forward      {four[1] / two[1]:.1f} times as many
+  pairs of tokens per rank            {four[1] / two[1]:.1f} times as many
+  bytes sent per rank in forward      {four[2] / two[2]:.1f} times as many
 
-Every rank must see all the other ranks' keys, so its traffic does not fall as its work does.
+More ranks make a longer window fit, but the pass takes longer: a rank's queries must still meet every block.
 """
 save(__file__, figure, answer)
