@@ -44,5 +44,7 @@ if world.rank == 0:
     (load,) = map(np.array, results[0]["expert_load"].values())
     by_rank = load.reshape(world.size, -1).sum(axis=1)
     print("X  all-to-all bytes/step  hash", *rows, sep="\n")
-    print(f"In the last step the loss was {results[0]['loss']:.3f}, and the experts' load {load.tolist()}.")
-    print(f"The busiest rank had {by_rank.max() / by_rank.mean():.2f} times the mean.")
+    loss, term = results[0]["loss"], results[0]["balance"]
+    print(f"In the last step the cross-entropy was {loss - term:.3f}, and the balance term {term:.3f}.")
+    print(f"The experts' load was {load.tolist()}.")
+    print(f"At X = {world.size}, the busiest rank had {by_rank.max() / by_rank.mean():.2f} times the mean.")
