@@ -19,6 +19,7 @@ except (UsageError, NotImplementedError) as error:
 
 print(f"{'step':16}{step.seconds:7.3f} s, with an MFU of {row['mfu']:.1%}")
 times = {"compute": row["compute_seconds"], **row["seconds_by_group"], "bubble": row["bubble_seconds"]}
+del times["experts"]  # The model has none.
 for name, seconds in times.items():
     print(f"  {name:14}{seconds:7.3f}")
 print(f"{'memory':16}{step.needed_bytes / 1e9:7.1f} GB of {CLUSTER.memory / 1e9:g}, on the fullest GPU")
