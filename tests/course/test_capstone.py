@@ -8,6 +8,7 @@ import pytest
 
 from minitrain.course.catalogue import find_assignment
 from minitrain.meter.formulas import SHARDED
+from minitrain.parallel.schedules import interleaved
 
 FOLDER = find_assignment("15").folder
 PROBLEM = runpy.run_path(str(FOLDER / "problem.py"))
@@ -38,6 +39,27 @@ def test_no_built_in_schedule_reaches_the_threshold_and_the_best_is_near_it():
     near = (step for step in map(simulated, plans) if step.least_seconds < limit)
     best = min(step.seconds for step in near if step.needed_bytes <= PROBLEM["CLUSTER"].memory)
     assert PROBLEM["BEST_BUILT_IN"] < best < limit
+
+
+@pytest.mark.parametrize(("stages_per_rank", "lateness"), [(5, 1), (2, 2)])
+def test_the_rule_in_the_hints_reaches_the_target(stages_per_rank, lateness):
+    def late_weights(ranks, micro_batches, _):
+        schedule = []
+        for rank, plain in enumerate(interleaved(ranks, micro_batches, stages_per_rank)):
+            own, waiting = [], []
+            for each in plain:
+                own.append(each)
+                if each.kind == "B":
+                    waiting.append(each._replace(kind="W"))
+                if len(waiting) > lateness * rank:
+                    own.append(waiting.pop(0))
+            schedule.append(own + waiting)
+        return schedule
+
+    plan = PROBLEM["Plan"](tp_size=4, cp_size=2, pp_size=8, zero_stage="zero1", schedule=late_weights)
+    step = PROBLEM["simulated"](plan)
+    assert step.seconds <= PROBLEM["TARGET"] and step.needed_bytes <= PROBLEM["CLUSTER"].memory
+    assert f"| {step.seconds:.2f} |" in (FOLDER / "key.md").read_text()
 
 
 def test_the_handout_gives_the_thresholds():
