@@ -16,7 +16,7 @@ _LIGHT = (nn.Embedding, nn.PositionEmbedding, nn.BatchNorm, nn.LayerNorm, nn.RMS
 
 
 def possible_starts(groups: list[list[ChainLink]], keep_ties: bool) -> list[int]:
-    """The places in the chain where a later stage may begin: before each link with real work but the first.
+    """The places in the chain where a pipeline stage may begin: before each link with real work but the first.
 
     A tie within a unit adds its gradients in another order than one across units, so an exact run keeps those.
     """

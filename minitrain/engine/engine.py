@@ -71,21 +71,20 @@ class Engine(TrainingState):
         Returns the global batch's mean "loss", metrics and added loss terms. To take the mean, the ranks count the
         examples or tokens first, unless `mean_over` gives the number of examples.
         """
-        batches = self._guard.micro_batches(micro_batches)
-        passes = [self._new_pass(batch, True, number) for number, batch in enumerate(batches)]
-        scores = Scores(loss, metrics or {}, len(batches))
+        passes = [self._new_pass(b, True, n) for n, b in enumerate(self._guard.micro_batches(micro_batches))]
+        scores = Scores(loss, metrics or {}, len(passes))
         if mean_over is None:
-            examples, divide_by = divisors(batches, loss, self._bookkeeping.data)
+            examples, divide_by = divisors(passes, loss, self._bookkeeping.data)
         else:
-            examples, divide_by = mean_over, [mean_over] * len(batches)
+            examples, divide_by = mean_over, [mean_over] * len(passes)
 
         def loss_gradient(number: int, y: Array | None) -> Array | None:
             each = passes[number]
             outputs = self._outputs.for_loss(y, each)
-            doutputs = scores.add(number, outputs, batches[number].targets) if each.examples else None
+            doutputs = scores.add(number, outputs, each.targets) if each.examples else None
             return self._scaled(doutputs, each, divide_by[number])
 
-        with self._guard.accumulate(batches):
+        with self._guard.accumulate(len(passes)):
             if self._pipeline is None:
                 for number, each in enumerate(passes):
                     y, caches = self._model.forward(each.x, each.context)
@@ -178,6 +177,7 @@ class Engine(TrainingState):
             term.gradient = self._scale * term.share * each.examples / max(global_examples, 1)
         if each.context.draws:
             each.context.draws.clear()  # A layer that runs its forward again must get the same masks.
+        each.x = None  # The cache keeps it, if backward needs it.
         yield
         self._statistics.collect(number, each.examples)
 

@@ -38,6 +38,7 @@ class Pass:
     x: Array | None  # At the run's precision.
     examples: int
     context: Context
+    targets: Any = field(default=None, repr=False)
     caches: Any = field(default=None, repr=False)
     output_shape: tuple[int, ...] | None = None
     # Zeros, if it has no examples but its layers must run all the same: other ranks' tokens come to its experts.
@@ -67,4 +68,4 @@ def new_pass(
     if options.block_count > 1:
         window = SplitWindow(mesh.context, options.block_count, x, context)
         x, context = window.own_tokens(x), window.own_context(context)
-    return Pass(x, batch.examples, context)
+    return Pass(x, batch.examples, context, batch.targets)

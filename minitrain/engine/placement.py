@@ -135,15 +135,15 @@ def require_fit(
     raise UsageError(f"{cause}. On {ranks} rank(s), --tp-size × --pp-size can be {meshes}")
 
 
-def advise_on_cutting(stage: str, links: list[ChainLink]) -> None:
+def advise_on_cutting(zero_stage: str, links: list[ChainLink]) -> None:
     """ZeRO-2 and 3 hold one whole unit at a time, so a layer that hides most of the model spoils them."""
     sizes = {link: sum(parameter.size for parameter in link.parameters) for link in links}
     link = max(links, key=sizes.__getitem__)
     size, total = sizes[link], sum(sizes.values())
     could_be_cut = max(parameter.size for parameter in link.parameters) <= size * 0.6
-    if "gradients" in SHARDED[stage] and size > max(total / 2, _WORTH_CUTTING) and could_be_cut:
+    if "gradients" in SHARDED[zero_stage] and size > max(total / 2, _WORTH_CUTTING) and could_be_cut:
         warn(
             f"layer {link.name} ({type(link.layer).__name__}) is one unit with {size / total:.0%} of the "
-            f"parameters, so {stage} saves little memory. To have it cut, make it an nn.Sequential, or a subclass "
+            f"parameters, so {zero_stage} saves little memory. To have it cut, make it an nn.Sequential, or a subclass "
             "of nn.Chain with no forward and backward of its own"
         )

@@ -12,7 +12,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.row_sums import gather_in_order, ordered_sum
-from minitrain.engine.micro_batch import MicroBatch, Pass
+from minitrain.engine.micro_batch import Pass
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.checks.tokens import IGNORED
@@ -48,7 +48,7 @@ def are_tokens(targets: Any) -> bool:
     return isinstance(targets, np.ndarray) and targets.ndim == 2 and targets.dtype.kind in "iu"
 
 
-def divisors(batches: Sequence[MicroBatch], loss: Loss, data: Communicator) -> tuple[int, list[float]]:
+def divisors(batches: Sequence[Pass], loss: Loss, data: Communicator) -> tuple[int, list[float]]:
     """The global batch's examples, and what each micro-batch's summed loss is divided by. Collective."""
     own = np.sum([_counts(batch.targets, batch.examples) for batch in batches], axis=0)
     by_replica = data.all_gather(np.array([[len(batches), *own]]))

@@ -55,17 +55,17 @@ class TrainingState:
         prepare_process()
         self.options = chosen = EngineOptions(**options)
         self.model = model
-        self.optimizer = rule = Adam() if optimizer is None else optimizer
+        self.optimizer = optimizer = Adam() if optimizer is None else optimizer
         self.comm = comm = comm or Communicator()
         self.position = Position()
         self.loss_scale = LossScale(chosen.loss_scale) if chosen.loss_scale else None
         self.loads = 0  # How often `load_weights` has changed the weights without a step.
-        setup.check_arguments(model, rule, comm, chosen)
+        setup.check_arguments(model, optimizer, comm, chosen)
         ownership.disown(model)
         model.prepare(chosen.master_dtype)
-        setup.check_model(model, rule, comm, chosen)
+        setup.check_model(model, optimizer, comm, chosen)
         self.has_experts = bool(mixtures_in(model))
-        self._rules = rules = checked_rules(rule, model, warns=comm.rank == 0)
+        self._rules = rules = checked_rules(optimizer, model, warns=comm.rank == 0)
 
         # Decide which rank holds what.
         self._plan = plan = PipelinePlan(chosen.pipeline, chosen.pp_size, chosen.virtual_stages)

@@ -22,7 +22,7 @@ from minitrain.parallel.zero_stage import ZeroStage
 
 @dataclass
 class _Kept:
-    """No list, so that a wrapper for mixed precision leaves the experts' caches as they are."""
+    """An object and not a tuple, so that mixed precision does not look inside and widen the experts' caches."""
 
     counts: Array
     by_source: list[Cache]

@@ -103,7 +103,7 @@ class Trainer:
         # Deal the micro-batches. A replica that is left without one still joins the others' collectives.
         rounds = batching.micro_batches(batch, settings.micro_batch_on(self.comm.size), data.rank, data.size)
         means = engine.accumulate(
-            [self._micro_batch(self.train_examples, indices, step) for indices in rounds],
+            (self._micro_batch(self.train_examples, indices, step) for indices in rounds),
             self._loss,
             self._scores,
             mean_over=None if self._counts_tokens else len(batch),

@@ -91,12 +91,12 @@ class LoopGuard:
             raise UsageError(
                 "accumulate needs a micro-batch. A replica that has no examples gives empty arrays"
             )
+        self._before_passes(batches, training=True)
         return batches
 
     @contextmanager
-    def accumulate(self, batches: list[MicroBatch]) -> Iterator[None]:
-        self._before_passes(batches, training=True)
-        self.forwards = self.backwards = len(batches)
+    def accumulate(self, micro_batches: int) -> Iterator[None]:
+        self.forwards = self.backwards = micro_batches
         self.closed = True
         if self._mesh.pipeline.size == 1:
             self.most_open = max(self.most_open, 1)

@@ -19,16 +19,23 @@ from minitrain.optim import Optimizer
 from minitrain.parallel.running_averages import require_one_use
 
 
-def check_arguments(model: nn.Layer, rule: Optimizer, comm: Communicator, options: EngineOptions) -> None:
+def check_arguments(
+    model: nn.Layer, optimizer: Optimizer, comm: Communicator, options: EngineOptions
+) -> None:
     validation.require("the model", model, isinstance(model, nn.Layer), "an instance of nn.Layer")
-    validation.require("the optimiser", rule, isinstance(rule, Optimizer), "an instance of optim.Optimizer")
+    validation.require(
+        "the optimiser", optimizer, isinstance(optimizer, Optimizer), "an instance of optim.Optimizer"
+    )
     if options.exact and comm.collectives != "ordered":
         raise UsageError("an exact run needs a Communicator with ordered collectives")
 
 
-def check_model(model: nn.Layer, rule: Optimizer, comm: Communicator, options: EngineOptions) -> None:
+def check_model(model: nn.Layer, optimizer: Optimizer, comm: Communicator, options: EngineOptions) -> None:
     """For a model that is prepared. Collective."""
-    facts = vars(options) | {"pipeline": schedule_name(options.pipeline), "the optimiser": rule.describe()}
+    facts = vars(options) | {
+        "pipeline": schedule_name(options.pipeline),
+        "the optimiser": optimizer.describe(),
+    }
     require_agreement(
         comm.with_own_counters(), facts | model_facts(model), "Every rank must build the same Engine"
     )
