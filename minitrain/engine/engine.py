@@ -5,8 +5,8 @@ lines only turn mistakes in the caller's loop into errors, so read past them.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from minitrain import validation
@@ -18,6 +18,7 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.kernels.half import narrow
 from minitrain.nn.losses import Loss
 from minitrain.optim.clipping import clip_factor
+from minitrain.parallel.pipeline import Pipeline
 from minitrain.parallel.tied_weights import add_tied_gradients
 
 
@@ -92,12 +93,7 @@ class Engine(TrainingState):
                     with self._backward_pass(each, number, examples):
                         self._model.backward(dy, caches, last=each is passes[-1])
             else:
-                self._pipeline.run(
-                    self._plan.instructions(len(passes))[self.mesh.pipeline.rank],
-                    [(each.x, each.context) for each in passes],
-                    loss_gradient,
-                    lambda number: self._backward_pass(passes[number], number, examples),
-                )
+                self._run_schedule(self._pipeline, passes, loss_gradient, examples)
             if self.mesh.tensor.rank == 0:
                 scores.add_terms(passes, self.mesh.context.rank)
             return scores.means(self.bookkeeping, self.reports, signal)
@@ -157,6 +153,22 @@ class Engine(TrainingState):
     @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
+
+    def _run_schedule(
+        self,
+        pipeline: Pipeline,
+        passes: list[Pass],
+        loss_gradient: Callable[..., Array | None],
+        examples: int,
+    ) -> None:
+        inputs = [(each.x, each.context) for each in passes]
+
+        def around_backward(number: int) -> AbstractContextManager[None]:
+            inputs[number] = None, passes[number].context
+            return self._backward_pass(passes[number], number, examples)
+
+        instructions = self._plan.instructions(len(passes))[self.mesh.pipeline.rank]
+        pipeline.run(instructions, inputs, loss_gradient, around_backward)
 
     def _new_pass(self, batch: MicroBatch, training: bool, number: int) -> Pass:
         """For the step's micro-batch `number` on this replica."""

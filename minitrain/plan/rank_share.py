@@ -40,7 +40,6 @@ class StageShare:
     activations: Activations
     late_inputs: float  # What the Linears keep from B until W: their x,
     late_gradients: float  # and their dy.
-    batch_bytes: float  # The part of the activations that is the input: micro-batches are views of one array.
     input_bytes: float
     output_bytes: float
     logits_bytes: float  # What the loss holds, on the last stage.
@@ -121,7 +120,6 @@ class ModelShares:
                     ),
                     late_inputs=sum(share.late[0] for share in links),
                     late_gradients=sum(share.late[1] for share in links),
-                    batch_bytes=self._batch_bytes(links) if number == 0 else 0,
                     input_bytes=sum(links[0].footprint.input.values()),
                     output_bytes=given,
                     logits_bytes=_COPIES_OF_THE_LOGITS * given * self._widening * (number == len(stages) - 1),
@@ -137,15 +135,6 @@ class ModelShares:
                 )
             )
         return found
-
-    def _batch_bytes(self, links: list[_LinkShare]) -> float:
-        """Images in 16 bits, and a context rank's tokens, are copies."""
-        settings, taken = self._settings, links[0].footprint.input
-        is_kept = settings.recompute or any(taken.keys() & share.footprint.kept.keys() for share in links)
-        is_view = (
-            (settings.context_blocks or settings.cp_size) == 1 if self.outline.shape else self._widening == 1
-        )
-        return sum(taken.values()) if is_kept and is_view else 0
 
     def _workload(self, links: list[ChainLink]) -> Workload:
         return workload_of([links], self._rules, 1, self._options)

@@ -88,13 +88,8 @@ class MeshStepCost(StepCost):
         """Each figure is the most on any rank."""
         settings, stages = self.settings, self._stages
         # Gradients that wait for W take memory, but are no activations.
-        activations = tuple(
-            (stage.activations.kept - stage.batch_bytes, stage.late_inputs) for stage in stages
-        )
-        in_all = tuple(
-            (stage.activations.kept - stage.batch_bytes, stage.late_inputs + stage.late_gradients)
-            for stage in stages
-        )
+        activations = tuple((stage.activations.kept, stage.late_inputs) for stage in stages)
+        in_all = tuple((stage.activations.kept, stage.late_inputs + stage.late_gradients) for stage in stages)
         peaks = zip(
             *(self._schedule.most_kept(self.rounds, kept) for kept in (activations, in_all)), strict=True
         )
@@ -142,8 +137,7 @@ class MeshStepCost(StepCost):
             transient = max(transient, ring + beside * transient)
         row = _memory_row(state, max(transient, *(stage.scratch_bytes * size for stage in stages)))
         memory, all_kept = row["memory_bytes"], sum(stage.activations.kept for stage in stages)
-        batch = sum(stage.batch_bytes for stage in stages) * self.examples
-        memory["activations"] = min(most_kept * size + batch, all_kept * self.examples / settings.cp_size)
+        memory["activations"] = min(most_kept * size, all_kept * self.examples / settings.cp_size)
         memory["peak_with_activations"] = memory["peak"] + memory["activations"]
         row["recomputed_bytes"] = max(stage.activations.recomputed for stage in stages) * size
         logits = sum(stage.logits_bytes for stage in stages) * size
