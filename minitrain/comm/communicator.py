@@ -65,7 +65,7 @@ class Communicator:
         self.meter = Meter()
         self.guard = Guard(job, own, timeout)
         self._link = Link(own, self.meter, self.guard.wait)
-        self._mailbox = messages.Mailbox()
+        self._messages = messages.MessageQueue()
         self._algorithms = importlib.import_module(f"minitrain.comm.{COLLECTIVES[collectives]}")
 
     @property
@@ -174,15 +174,15 @@ class Communicator:
     def start_send(self, message: messages.Message, destination: int) -> None:
         """Returns at once. Leave the message's array as it is until `finish_sends` has returned."""
         self._check_rank(destination, other=True)
-        self._run("send_receive", None, self._mailbox.start_send, self.guard, message, destination)
+        self._run("send_receive", None, self._messages.start_send, self.guard, message, destination)
 
     def receive_message(self, source: int) -> messages.Message:
         """The next message that `source` sent to this rank, whatever its shape."""
         self._check_rank(source, other=True)
-        return self._run("send_receive", None, self._mailbox.receive, self.guard, source)
+        return self._run("send_receive", None, self._messages.receive, self.guard, source)
 
     def finish_sends(self) -> None:
-        self._run("send_receive", None, self._mailbox.finish_sends, self.guard)
+        self._run("send_receive", None, self._messages.finish_sends, self.guard)
 
     def split(self, color: int, key: int = 0) -> "Communicator":
         """A Communicator for the ranks that gave the same color, numbered by key and then by rank."""

@@ -21,7 +21,7 @@ class Message:
     note: Any = None  # Any small Python object.
 
 
-class Mailbox:
+class MessageQueue:
     """A message travels in three parts: the length of its label, the label, and the array that the label describes."""
 
     def __init__(self) -> None:

@@ -132,10 +132,7 @@ class Mailbox:
 def serve(folder: str, caller: int) -> None:
     """Be one rank of the job that process `caller` launched."""
     # Whole lines at once, so that ranks do not cut into each other's.
-    for stream in (
-        sys.stdout,
-        sys.stderr,
-    ):
+    for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(
             encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False

@@ -38,7 +38,7 @@ def is_statistic(name: str) -> bool:
 
 
 def is_embedding(name: str) -> bool:
-    """A table has a row a token in every framework, so it is never transposed."""
+    """A table has one row per token in every framework, so it is never transposed."""
     return name in ("tokens.weight", "positions.weight")
 
 
