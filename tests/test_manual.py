@@ -18,7 +18,8 @@ from minitrain.comm.supervision.spawn import run_ranks
 from tests.ranks import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = ("assignments.md",)  # Its blocks are the files of one assignment, which tests/course builds.
+# tests/course builds the assignment whose files the first shows, and tests/report runs the tours of the second.
+RUN_ELSEWHERE = ("assignments.md", "reports.md")
 
 
 def blocks(page, language):

@@ -67,9 +67,8 @@ def _watch(started: threading.Event, timeout: float) -> None:
             )
         else:
             continue
-        if not started.wait(
-            min(rank_from_environment(), 8) / 2
-        ):  # Taking turns, only the first gets to speak.
+        # Taking turns, only the first gets to speak.
+        if not started.wait(min(rank_from_environment(), 8) / 2):
             last_words(f"minitrain: error: {cause}")
             os.kill(os.getpid(), signal.SIGKILL)  # The one way of ending that makes MPICH end the rest.
 
