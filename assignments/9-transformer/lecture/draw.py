@@ -30,12 +30,12 @@ for name, recompute in ("activations", False), ("activations with recomputation"
 axes.axhline(kept(1, 1)[1], color="gray", linestyle=":", label="weights")
 axes.set(xlabel="tokens in the window", xticks=LENGTHS, ylim=0)
 axes.legend()
-short, long = kept(8, 64)[0], kept(1, 512)[0]
+short, long = kept(8, 32)[0], kept(1, 256)[0]
 answer = f"""
-Measured in float32, for 512 tokens either way:
+Measured in float32, for 256 tokens either way:
 
-  8 windows of 64 tokens   {short:2.0f} MB
-  1 window of 512 tokens   {long:2.0f} MB
+  8 windows of 32 tokens   {short:3.1f} MB
+  1 window of 256 tokens   {long:3.1f} MB
 
 Everything else is the same in both. Only attention's weights, L numbers per token and head, are 8 times as many.
 """
