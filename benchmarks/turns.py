@@ -6,7 +6,6 @@ All of them stay alive. Between its turns, each rank of a program sleeps in a re
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -50,7 +49,6 @@ class Clock:
                 seconds = statistics.median(steps[1:] or steps)
                 emit(seconds=seconds, megabytes=peak_resident_bytes() / 1e6, **self._about)
             os.read(self._pipe, 1)
-            _move_to_core(self._rank)
             self._times = [time.perf_counter()]
 
     def run(self, step: Callable[[], object]) -> None:
@@ -58,14 +56,6 @@ class Clock:
         for _ in range(self.ticks - 1):
             step()
             self.tick()
-
-
-def _move_to_core(rank: int) -> None:
-    """Linux may wake both readers of a pipe on one core. Ranks that never sleep, like ours, then stay there."""
-    if sys.platform == "linux":
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[rank % len(cores)]])
-        os.sched_setaffinity(0, cores)
 
 
 class _Program:
