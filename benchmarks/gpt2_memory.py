@@ -41,7 +41,7 @@ def main() -> int:
         print(f"Running {stage} on {args.ranks} ranks...", file=sys.stderr, flush=True)
         results[stage] = measure(stage, args.ranks)
     rows = [
-        {"MB a rank": stage} | {name: n / 1e6 for name, n in row.items()} for stage, row in results.items()
+        {"MB per rank": stage} | {name: n / 1e6 for name, n in row.items()} for stage, row in results.items()
     ]
     print(tabulate(rows, "keys", floatfmt=",.0f"))
     share = results["zero3"]["peak resident"] / results["ddp"]["peak resident"]

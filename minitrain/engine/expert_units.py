@@ -46,13 +46,13 @@ class ExpertUnits:
     def _unit(self, mixture: nn.MixtureOfExperts) -> ZeroStage:
         options, group, replicas = self._options, self._mesh.experts, self._replica_group()
         each = mixture.count // group.size
-        own = [*vars(mixture.experts)["layers"].values()][group.rank * each :][:each]
-        layer: nn.Layer = Experts([guarded(with_storage(expert, options.storage_dtype)) for expert in own])
+        own = list(mixture.experts.layers.values())[group.rank * each :][:each]
+        own = [guarded(with_storage(expert, options.storage_dtype)) for expert in own]
+        layer: nn.Layer = Experts(own)
         if (blocks := options.block_count // options.cp_size) > 1:  # Each block's rows come apart.
-            experts = vars(layer)["layers"].values()
             layer = BlockGradients(layer, blocks)
             layer.inner = Experts(
-                [OfBlock(expert, block, layer) for expert in experts for block in range(blocks)]
+                [OfBlock(expert, block, layer) for expert in own for block in range(blocks)]
             )
         parameters = list(layer.named_parameters().values())
         name = f"{mixture.name}.experts".strip(".")

@@ -64,7 +64,7 @@ def new_pass(
     with np.errstate(over="ignore", invalid="ignore"):
         x = as_input(x, options.master_dtype, options.storage_dtype)
     documents = None if documents is None else np.asarray(documents)
-    context = Context(step > 0, options.seed, step, np.array(indices), {}, documents)
+    context = Context(step > 0, options.seed, step, np.asarray(indices), {}, documents)
     if options.block_count > 1:
         window = SplitWindow(mesh.context, options.block_count, x, context)
         x, context = window.own_tokens(x), window.own_context(context)

@@ -68,7 +68,7 @@ class MixtureOfExperts(Layer):
         if self.active > self.count:
             raise UsageError(f"a token cannot have {active} active experts out of {self.count}")
         self.router = Linear(features, self.count, bias=False, weight_init=init.normal(0.02))
-        self.experts: Layer = Experts(experts)
+        self.experts = Experts(experts)
 
     def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
         """p = softmax(x W), and y = Σₑ pₑ · expertₑ(x) over the token's k likeliest experts, in ascending order."""

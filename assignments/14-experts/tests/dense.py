@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness.checks import expect, expect_close, random, remember
+from layers import slopes
 from minitrain import nn
 
 WIDTH = 3
@@ -17,17 +18,6 @@ def likeliest(p, active):
         sorted(sorted(range(len(row)), key=lambda e: -row[e])[:active]) for row in p.reshape(-1, p.shape[-1])
     ]
     return np.array(rows, int).reshape(*p.shape[:-1], active)
-
-
-def slopes(loss, values):
-    result = np.zeros(values.shape)
-    for index in np.ndindex(values.shape):
-        original = values[index]
-        for step in (1e-6, -1e-6):
-            values[index] = original + step
-            result[index] += loss() / (2 * step)
-        values[index] = original
-    return result
 
 
 def mixture(experts, active, balance, dtype=np.float64):
