@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
@@ -33,6 +32,8 @@ def read_tensor(path: Path, key: str) -> Array:
     with _opened(path) as file:
         if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
             raise UsageError(f"{key} in {path} is of type {dtype}; quantised weights cannot be loaded")
+        if dtype == "BF16":
+            import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, and can take a second to load.
         tensor: Array = file.get_tensor(key)
     return tensor.astype(np.float32) if tensor.itemsize == 2 else tensor
 

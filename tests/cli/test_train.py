@@ -145,3 +145,14 @@ def test_predictions_are_in_input_order_and_names_stay_text():
     assert wrong.returncode == 2 and "[4, 4, 1]" in wrong.stderr
     folder = run_ranks(1, ["-m", "minitrain", "predict", "run", "--out", ".", "--overwrite"], timeout=120)
     assert folder.returncode == 2 and "is not a file" in folder.stderr
+
+
+def test_the_default_run_loads_no_library_that_it_does_not_use():
+    program = (
+        "import sys; from minitrain.cli.train import main; "
+        "main('zero3', ['--data', 'mnist-sample', '--steps', '1']); print(*sys.modules, file=sys.stderr)"
+    )
+    job = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    loaded = set(job.stderr.split())
+    assert "mpi4py" in loaded
+    assert not loaded & {"ml_dtypes", "jinja2", "tokenizers", "matplotlib", "pooch", "pytest"}

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from minitrain.errors import UsageError, import_extra
-from minitrain.interop.huggingface.chat_template import render
 from minitrain.interop.huggingface.hub import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
@@ -58,6 +57,8 @@ class Tokenizer:
 
     def chat_text(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False) -> str:
         """The text has its start token already. A generation prompt opens the assistant's turn."""
+        from minitrain.interop.huggingface.chat_template import render  # Few runs need Jinja.
+
         if self.chat_template is None:
             raise UsageError(f"the tokenizer of {self.source} has no chat template")
         variables = {"add_generation_prompt": add_generation_prompt, **self.special_tokens}
