@@ -191,9 +191,8 @@ def _on_gpus(args: argparse.Namespace, settings: Settings, shape: ModelShape) ->
         f"{shape.parameters:,} parameters on {cluster.name}s of {cluster.memory / 1e9:g} GB, with Adam and "
         f"{', '.join(kernels)}.\nA batch is {batches} sequences of {shape.context:,} tokens"
     )
-    notes = [
-        "Communication is the time that no work hides. MFU is the share of the peak FLOP/s that the model needs."
-    ]
+    notes = [] if args.meshes else ["Communication is the time that no work hides."]
+    notes += ["MFU is the share of the peak FLOP/s that the model needs."]
     rows = [[step.row() for step in group] for group in groups]
     return _Plan(title, rows, groups[0][0].timeline, [*notes, PROVENANCE])
 

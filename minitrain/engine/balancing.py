@@ -9,7 +9,7 @@ from minitrain.engine.grouping import ChainLink
 from minitrain.engine.guards.layers import guarded
 from minitrain.engine.precision import as_input
 from minitrain.nn.arrays import Array
-from minitrain.nn.experts import expert_size, mixtures_in
+from minitrain.nn.experts import expert_parameters, mixtures_in
 
 # These have weights, but no matrix product.
 _LIGHT = (nn.Embedding, nn.PositionEmbedding, nn.BatchNorm, nn.LayerNorm, nn.RMSNorm)
@@ -63,7 +63,10 @@ def balanced_starts(work: list[float], starts: list[int], stages: int) -> list[i
 
 def _active_size(link: ChainLink) -> float:
     """The parameters that one position meets: of a mixture's E experts, only k."""
-    unused = sum(expert_size(each) * (1 - each.active / each.count) for each in mixtures_in(link.layer))
+    unused = sum(
+        sum(p.size for p in expert_parameters(mixture)) * (1 - mixture.active / mixture.count)
+        for mixture in mixtures_in(link.layer)
+    )
     return sum(parameter.size for parameter in link.parameters) - unused
 
 

@@ -15,7 +15,7 @@ from minitrain.engine.scheduling import PipelinePlan
 from minitrain.engine.token_blocks import BlockGradients
 from minitrain.meter.formulas import Workload
 from minitrain.nn.arrays import Array
-from minitrain.nn.experts import mixtures_in
+from minitrain.nn.experts import expert_parameters, mixtures_in
 from minitrain.optim.optimizer import Rule
 from minitrain.parallel.overlap import OverlappedModel
 from minitrain.parallel.pipeline import Pipeline
@@ -104,7 +104,7 @@ def workload_of(
     mixtures = [
         m for group in groups for link in group for m in mixtures_in(link.layer) if options.ep_size > 1
     ]
-    in_experts = {p for mixture in mixtures for p in mixture.experts.named_parameters().values()}
+    in_experts = expert_parameters(*mixtures)
     dense = [[p for p in parameters_of(group) if p not in in_experts] for group in groups]
     own_experts = [
         [

@@ -16,7 +16,7 @@ from minitrain.engine.guards.layers import guarded
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.token_blocks import BlockGradients, OfBlock
 from minitrain.errors import UsageError
-from minitrain.nn.experts import Experts, mixtures_in
+from minitrain.nn.experts import Experts, expert_parameters, mixtures_in
 from minitrain.nn.layer import walk
 from minitrain.nn.lora import LoRA
 from minitrain.nn.mixed_precision import with_storage
@@ -85,9 +85,7 @@ def require_expert_fit(model: nn.Layer, ranks: int, options: EngineOptions) -> N
     # A LoRA gives its base's parameters a second name, which is no tie.
     uses.subtract(id(p) for each in found if isinstance(each, LoRA) for p in (each.weight, each.bias))
     for mixture in mixtures:
-        if mixture.experts.named_buffers() or any(
-            uses[id(p)] > 1 for p in mixture.experts.named_parameters().values()
-        ):
+        if mixture.experts.named_buffers() or any(uses[id(p)] > 1 for p in expert_parameters(mixture)):
             raise UsageError(
                 f"the experts of {mixture.name} must have no running averages and no tied weights"
             )

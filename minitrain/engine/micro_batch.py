@@ -11,7 +11,7 @@ from minitrain.engine.precision import as_input
 from minitrain.engine.split_window import SplitWindow
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 
 
 class MicroBatch(NamedTuple):

@@ -12,7 +12,7 @@ from minitrain.engine.splitting import head_counts, split_model
 from minitrain.errors import UsageError, warn
 from minitrain.meter.formulas import SHARDED
 from minitrain.nn.arrays import Array
-from minitrain.nn.experts import expert_size, mixtures_in
+from minitrain.nn.experts import expert_parameters
 from minitrain.parallel.slicing import Slicing, SplitParameter
 
 _WORTH_CUTTING = 1 << 17  # Parameters. Below this, a unit's buffers are too small to matter.
@@ -53,7 +53,7 @@ class Placement:
         }
 
     def _size(self, group: list[ChainLink]) -> int:
-        experts = sum(expert_size(mixture) for link in group for mixture in mixtures_in(link.layer))
+        experts = sum(parameter.size for parameter in expert_parameters(*(link.layer for link in group)))
         return sum(parameter.size for parameter in parameters_of(group)) - experts + experts // self.ep_size
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.tiles import Masks
-from minitrain.nn.layer import Context
 from minitrain.parallel.context import Ring
 from minitrain.parallel.tree_sum import tree_sum
 from minitrain.parallel.vocabulary import SplitLogits, split_cross_entropy

@@ -18,8 +18,9 @@ from minitrain.engine.split_window import SplitWindow, has_tokens
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Wrapper, map_layers
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.half import narrow, widen
-from minitrain.nn.layer import Context, members
+from minitrain.nn.layer import members
 from minitrain.parallel.tree_sum import local_tree_sum
 
 

@@ -8,11 +8,12 @@ from minitrain.nn.containers import Chain, Recompute, Sequential
 from minitrain.nn.dropout import Dropout
 from minitrain.nn.embedding import Embedding, PositionEmbedding, Unembedding
 from minitrain.nn.experts import MixtureOfExperts
+from minitrain.nn.forward_context import Context
 from minitrain.nn.grouped_query import GroupedQueryAttention
 from minitrain.nn.images.convolution import Conv2d
 from minitrain.nn.images.pooling import AvgPool2d, GlobalAvgPool, MaxPool2d
 from minitrain.nn.kv_cache import KVCache
-from minitrain.nn.layer import Context, Layer, SplitRule
+from minitrain.nn.layer import Layer, SplitRule
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.lora import add_lora, merge_lora
 from minitrain.nn.losses import LogSoftmax, cross_entropy, nll, token_cross_entropy

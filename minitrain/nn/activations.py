@@ -3,9 +3,10 @@
 import math
 
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.gelu import gelu_and_slope
 from minitrain.nn.kernels.swiglu import swiglu_and_slopes
-from minitrain.nn.layer import Context, Layer, SplitRule
+from minitrain.nn.layer import Layer, SplitRule
 
 
 class ReLU(Layer):

@@ -5,9 +5,10 @@ import numpy as np
 from minitrain.nn import tiled_attention
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.tokens import require_heads
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
-from minitrain.nn.layer import Context, Layer, SplitRule
+from minitrain.nn.layer import Layer, SplitRule
 from minitrain.randomness import uniform_at
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, Layer, held, is_plain, members
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer, held, is_plain, members
 
 T = TypeVar("T")
 

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
-from minitrain.nn.layer import Context, Layer, SplitRule
+from minitrain.nn.layer import Layer, SplitRule
 from minitrain.randomness import uniform_at
 
 

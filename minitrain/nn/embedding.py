@@ -5,7 +5,8 @@ import numpy as np
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.tokens import require_positions, token_ids
-from minitrain.nn.layer import Context, Layer, unused_gradient
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer, unused_gradient
 from minitrain.nn.parameter import Parameter
 
 

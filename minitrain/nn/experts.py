@@ -12,8 +12,10 @@ from minitrain import validation
 from minitrain.errors import UsageError
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 from minitrain.nn.linear import Linear
+from minitrain.nn.parameter import Parameter
 
 
 def route(logits: Array, active: int) -> tuple[Array, Array]:
@@ -145,9 +147,10 @@ def mixtures_in(model: Layer) -> list[MixtureOfExperts]:
     return [layer for layer in model.named_layers().values() if isinstance(layer, MixtureOfExperts)]
 
 
-def expert_size(mixture: MixtureOfExperts) -> int:
-    """The parameters of all its experts."""
-    return sum(parameter.size for parameter in mixture.experts.named_parameters().values())
+def expert_parameters(*layers: Layer) -> set[Parameter]:
+    """Those of all experts in these layers. A router's are not among them."""
+    mixtures = [mixture for layer in layers for mixture in mixtures_in(layer)]
+    return {parameter for mixture in mixtures for parameter in mixture.experts.named_parameters().values()}
 
 
 class _ExpertContext(Context):

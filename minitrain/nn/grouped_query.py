@@ -9,8 +9,9 @@ import numpy as np
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.attention import CausalAttention
 from minitrain.nn.checks.tokens import require_grouped_heads
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
-from minitrain.nn.layer import Context, SplitRule
+from minitrain.nn.layer import SplitRule
 from minitrain.nn.rotary import Scaling, cos_and_sin, rotate
 
 

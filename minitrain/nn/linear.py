@@ -4,7 +4,8 @@ import math
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, Layer, as_floats, unused_gradient
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer, as_floats, unused_gradient
 from minitrain.nn.parameter import Parameter
 
 

@@ -11,8 +11,9 @@ from minitrain.errors import UsageError
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache, LazyWeights
 from minitrain.nn.containers import map_layers
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.layer import Context, Layer, is_plain, members
+from minitrain.nn.layer import Layer, is_plain, members
 from minitrain.nn.linear import Linear
 from minitrain.nn.parameter import Parameter
 

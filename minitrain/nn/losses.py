@@ -11,7 +11,8 @@ import numpy as np
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.labels import class_labels
 from minitrain.nn.checks.tokens import IGNORED, token_targets
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 
 Loss = Callable[[Array, Array], tuple[Array, Array]]
 

@@ -15,9 +15,10 @@ from minitrain.nn.arrays import Array, Cache, DType
 from minitrain.nn.checks.tokens import require_unrounded
 from minitrain.nn.containers import Chain, Recompute, Sequential, Wrapper, rebuilt
 from minitrain.nn.embedding import Embedding
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import is_built_in
 from minitrain.nn.kernels.half import is_half, narrow, positive_part, rounded, where_positive, widen
-from minitrain.nn.layer import Context, Layer, is_plain
+from minitrain.nn.layer import Layer, is_plain
 from minitrain.nn.residual import Residual
 
 Rounding = Callable[[Array, DType], Array]  # `narrow` or `rounded`.

@@ -5,9 +5,10 @@ import numpy as np
 from minitrain.errors import UsageError
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.channels import channel_dot, channel_sum, per_channel, row_dot, row_sum
-from minitrain.nn.layer import Context, Layer, as_floats
+from minitrain.nn.layer import Layer, as_floats
 from minitrain.nn.parameter import Parameter, RunningAverage
 
 

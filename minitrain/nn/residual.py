@@ -4,7 +4,8 @@ import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Sequential
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 
 
 class Residual(Layer):

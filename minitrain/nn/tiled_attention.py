@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.channels import row_dot, row_max, row_sum
 from minitrain.nn.kernels.tiles import Heads, Masks, Tile, Tiles, masks_of
-from minitrain.nn.layer import Context
 
 LONGEST_PLAIN = 256  # Tokens. Up to this length, tiles save little memory and no time.
 

@@ -6,7 +6,7 @@ the Ψ parameters. It sends 2Ψ elements per step, in one all-reduce.
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.unit import Unit
 
 

@@ -15,8 +15,9 @@ import numpy as np
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.half import narrow, widen
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Layer
 from minitrain.parallel.zero_stage import ZeroStage
 
 

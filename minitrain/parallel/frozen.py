@@ -12,8 +12,8 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Wrapper
+from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.half import widen
-from minitrain.nn.layer import Context
 from minitrain.parallel.unit import Unit
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.sharded_model import ShardedModel, with_inner
 from minitrain.parallel.unit import Unit
 from minitrain.parallel.zero_stage import ZeroStage

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from minitrain.comm import Communicator
 from minitrain.comm.messages import Message
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.schedules import BACKWARD, FORWARD, Instruction
 from minitrain.parallel.sharded_model import ShardedModel
 

@@ -13,8 +13,9 @@ from functools import partial
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Wrapper, rebuilt
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.layer import Context, walk
+from minitrain.nn.layer import walk
 from minitrain.nn.mixed_precision import Widened
 
 

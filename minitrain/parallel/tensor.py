@@ -11,7 +11,8 @@ import numpy as np
 
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context, as_floats, unused_gradient
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import as_floats, unused_gradient
 from minitrain.parallel.slicing import Slicing, SplitParameter, cut, joined
 from minitrain.parallel.tree_sum import tree_sum
 

@@ -14,7 +14,7 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.comm.messages import Message
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.nn.parameter import Parameter
 from minitrain.parallel.sharded_model import OuterUnit
 from minitrain.parallel.unit import Unit

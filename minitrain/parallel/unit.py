@@ -3,7 +3,8 @@
 from minitrain.comm import Communicator
 from minitrain.meter.meter import Meter
 from minitrain.nn.arrays import Array, Cache, DType
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 from minitrain.nn.parameter import Parameter
 from minitrain.parallel.layout import FlatLayout
 

@@ -11,7 +11,8 @@ import numpy as np
 from minitrain import nn
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.tokens import IGNORED, token_ids, token_targets
-from minitrain.nn.layer import Context, unused_gradient
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import unused_gradient
 from minitrain.parallel.slicing import SplitParameter, cut, joined
 from minitrain.parallel.tensor import as_rows
 from minitrain.parallel.tree_sum import tree_sum

@@ -7,7 +7,7 @@ What is gathered is now parameters rather than gradients, so the traffic is DDP'
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.unit import Unit
 
 

@@ -7,7 +7,7 @@ The traffic is still 2Ψ, but each further micro-batch costs another reduce-scat
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.unit import Unit
 
 

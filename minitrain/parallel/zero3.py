@@ -7,7 +7,7 @@ gather, which with the reduce-scatter makes 3Ψ elements of traffic for each mic
 
 from minitrain.comm import Communicator
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.unit import Unit
 
 

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.parallel.unit import Unit
 
 

@@ -13,7 +13,7 @@ from minitrain.engine.options import EngineOptions
 from minitrain.engine.placement import Placement, place
 from minitrain.meter.activations import Activations, Footprint, activations
 from minitrain.meter.formulas import Workload
-from minitrain.nn.experts import mixtures_in
+from minitrain.nn.experts import expert_parameters, mixtures_in
 from minitrain.nn.tiled_attention import LONGEST_PLAIN
 from minitrain.parallel.slicing import Slicing, SplitParameter
 from minitrain.parallel.tensor import ColumnParallelLinear, RowParallelLinear
@@ -156,9 +156,7 @@ class ModelShares:
         for number, (whole, work) in enumerate(zip(self._links, self._work, strict=True)):
             link = split.get(whole.name) or split[_FIRST_BLOCK]
             footprint = footprints[link.name]
-            in_experts = {
-                p for each in mixtures_in(link.layer) for p in each.experts.named_parameters().values()
-            }
+            in_experts = expert_parameters(link.layer)
             parameters: dict[bool, list[nn.Parameter]] = {False: [], True: []}
             for parameter, own in zip(whole.parameters, link.parameters, strict=True):
                 renamed = named.setdefault(parameter.name, copy.copy(own))

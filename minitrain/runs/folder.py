@@ -22,13 +22,18 @@ def checkpoint_path(path: str | Path) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
+        return json_object(path.read_bytes(), str(path))
     except (FileNotFoundError, NotADirectoryError) as error:
         raise UsageError(f"there is no {path.name} in {path.parent}; is that a run folder?") from error
+
+
+def json_object(content: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(content)
     except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
+        raise UsageError(f"{name} is damaged: {error}") from error
     if not isinstance(value, dict):
-        raise UsageError(f"{path} is damaged: it holds no JSON object")
+        raise UsageError(f"{name} is damaged: it holds no JSON object")
     return value
 
 

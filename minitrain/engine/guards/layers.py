@@ -7,8 +7,9 @@ import numpy as np
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.layer_rules import OVERWRITTEN, BrokenRule, Rules, title
 from minitrain.nn.containers import Chain, Sequential, Wrapper, rebuilt
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.layer import Context, Layer, is_plain
+from minitrain.nn.layer import Layer, is_plain
 from minitrain.nn.mixed_precision import Widened
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.containers import Wrapper
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import is_built_in
-from minitrain.nn.layer import Context, Layer, SplitRule
+from minitrain.nn.layer import Layer, SplitRule
 from minitrain.parallel.slicing import Slicing
 from minitrain.randomness import generator
 

@@ -20,7 +20,7 @@ from minitrain.interop.huggingface.hub import (
 )
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.arrays import Array
-from minitrain.runs.folder import CONFIG, TOKENIZER_FOLDER, read_json
+from minitrain.runs.folder import CONFIG, TOKENIZER_FOLDER, json_object, read_json
 
 ROLES = ("bos_token", "eos_token", "pad_token")  # The start of a text, its end, and padding.
 _GPT2_DEFAULT = "<|endoftext|>"
@@ -132,13 +132,7 @@ class Tokenizer:
             ) from error
 
     def _json(self, name: str) -> dict[str, Any]:
-        try:
-            value = json.loads(self.files.get(name, "{}"))
-        except ValueError as error:
-            raise UsageError(f"{self.source}: {name} is damaged: {error}") from error
-        if not isinstance(value, dict):
-            raise UsageError(f"{self.source}: {name} is damaged: it holds no JSON object")
-        return value
+        return json_object(self.files.get(name, "{}"), f"{self.source}: {name}")
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:

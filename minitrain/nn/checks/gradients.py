@@ -13,7 +13,8 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.checks.finite_differences import Slopes
 from minitrain.nn.checks.layer_rules import Call, Watch, is_differentiable, same, title
 from minitrain.nn.containers import replay
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 from minitrain.nn.losses import Loss
 from minitrain.randomness import generator
 

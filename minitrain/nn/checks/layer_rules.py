@@ -14,7 +14,8 @@ import numpy as np
 
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array, arrays_in
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.forward_context import Context
+from minitrain.nn.layer import Layer
 
 OVERWRITTEN = (
     "which the next forward pass overwrites, in a pipeline or if the layer is used twice. "

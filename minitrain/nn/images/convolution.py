@@ -4,11 +4,12 @@ import numpy as np
 
 from minitrain.nn import init
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.bands import band_blocks, convolve, correlate
 from minitrain.nn.kernels.channels import channel_sum, per_channel
 from minitrain.nn.kernels.windows import Padding, patch_blocks, unstack_windows, window_count
-from minitrain.nn.layer import Context, Layer, as_floats, unused_gradient
+from minitrain.nn.layer import Layer, as_floats, unused_gradient
 from minitrain.nn.parameter import Parameter
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.forward_context import Context
 from minitrain.nn.hyperparameters import plain
 from minitrain.nn.kernels.windows import stack_windows, unstack_windows
-from minitrain.nn.layer import Context, Layer
+from minitrain.nn.layer import Layer
 
 
 class _Pool(Layer):

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from minitrain.nn.arrays import Array
-from minitrain.nn.layer import Context
+from minitrain.nn.forward_context import Context
 from minitrain.randomness import uniform_at
 
 ROWS, COLUMNS = 128, 1024  # A tile of this size stays in a core's own cache.

@@ -81,13 +81,8 @@ def train(problem: Problem) -> None:
 
         device = torch_xla.device()
     language_model = {"gpt": gpt_in_torch.GPT, "llama": llama_in_torch.Llama}.get(problem.recipe)
-    model: Any = (
-        language_model(problem.vocabulary)
-        if language_model
-        else MLP()
-        if problem.recipe == "mlp"
-        else ConvNet()
-    )
+    image_model = MLP if problem.recipe == "mlp" else ConvNet
+    model: Any = language_model(problem.vocabulary) if language_model else image_model()
     channels = model.flattened_channels
     start = {name: to_torch(name, values, channels) for name, values in problem.weights.items()}
     model.load_state_dict(dict(model.named_buffers()) | start)

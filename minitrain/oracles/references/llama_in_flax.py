@@ -13,7 +13,7 @@ DEPTH, PER_GROUP = WIDTH // HEADS, HEADS // KV_HEADS
 Dense = partial(nn.Dense, use_bias=False)
 
 
-def turned(x: Any) -> Any:
+def rotated(x: Any) -> Any:
     """Rotary positions as complex numbers, whose two parts are the two halves of a head."""
     angles = jnp.outer(jnp.arange(CONTEXT), 10_000.0 ** -(jnp.arange(0.0, DEPTH, 2) / DEPTH))
     real, imaginary = jnp.split(x, 2, axis=-1)
@@ -40,7 +40,7 @@ class Llama(nn.Module):
         groups = qkv.reshape(len(x), CONTEXT, KV_HEADS, PER_GROUP + 2, DEPTH)
         q = groups[:, :, :, :PER_GROUP].reshape(len(x), CONTEXT, HEADS, DEPTH)
         k, v = (jnp.repeat(groups[:, :, :, part], PER_GROUP, axis=2) for part in (-2, -1))
-        y = nn.dot_product_attention(turned(q), turned(k), v, mask=mask)
+        y = nn.dot_product_attention(rotated(q), rotated(k), v, mask=mask)
         return Dense(WIDTH, name=f"{name}.out")(y.reshape(x.shape))
 
     def mlp(self, x: Any, name: str) -> Any:

@@ -13,7 +13,7 @@ from .gpt_in_torch import Residual, named
 DEPTH = WIDTH // HEADS
 
 
-def turned(x: Any) -> Any:
+def rotated(x: Any) -> Any:
     """Rotary positions as complex numbers, whose two parts are the two halves of a head."""
     angles = torch.outer(torch.arange(CONTEXT), 10_000 ** -(torch.arange(0, DEPTH, 2) / DEPTH))
     z = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles)
@@ -24,7 +24,7 @@ class Heads(nn.Module):
     def forward(self, x: Any) -> Any:
         groups = x.unflatten(2, (KV_HEADS, -1, DEPTH)).split([HEADS // KV_HEADS, 1, 1], dim=3)
         q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in groups)
-        y = F.scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True, enable_gqa=True)
+        y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=True)
         return y.transpose(1, 2).flatten(2)
 
 
