@@ -62,7 +62,7 @@ def on_meshes(world):
 def cases(*kinds):
     for mesh, name, kind in product(MESHES, MODELS, kinds):
         if name != "resnet" or mesh[1] == 1:
-            marks = [pytest.mark.slow] * (mesh[0] >= 4)
+            marks = [pytest.mark.slow] * (mesh[0] >= 3)
             yield pytest.param(mesh, name, kind, marks=marks, id="-".join(map(str, (*mesh, name, kind))))
 
 

@@ -40,6 +40,7 @@ def assert_agrees_with_real_runs(cases, ranks):
     assert beyond(TOLERANCES, errors) == {}
 
 
+@pytest.mark.slow
 def test_bytes_agree_with_real_runs_whatever_changes_them():
     cases = [
         "--recipe xla-convnet --batch-size 7 --micro-batch-size 1 --bucket-size 8KB",
