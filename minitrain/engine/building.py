@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from minitrain import nn
 from minitrain.comm import Communicator
@@ -23,6 +24,8 @@ from minitrain.parallel.sharded_model import ShardedModel, with_inner
 from minitrain.parallel.slicing import Slicing
 from minitrain.parallel.split_backward import SplitBackward
 
+_shared_mesh = cache(Mesh)  # MPI has room for only so many groups, so Engines of one shape share theirs.
+
 
 @dataclass(frozen=True)
 class UnitSummary:
@@ -39,7 +42,8 @@ def make_mesh(model: nn.Layer, comm: Communicator, plan: PipelinePlan, options: 
     require_fit(model, comm.size, *sizes, options.bucket_elements, options.exact, len(plan.stage_ranks))
     require_context_fit(model, comm.size, options)
     require_expert_fit(model, comm.size, options)
-    return Mesh(comm, options.tp_size, options.pp_size, options.cp_size, options.ep_size)
+    shape = options.tp_size, options.pp_size, options.cp_size, options.ep_size
+    return _shared_mesh(comm, *shape) if max(shape) > 1 else Mesh(comm)
 
 
 def place_model(

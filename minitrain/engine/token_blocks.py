@@ -6,7 +6,6 @@
 - Any other layer might mix tokens. It is given the whole window, which is always right but saves nothing.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ from minitrain import nn
 from minitrain.engine.split_window import SplitWindow, has_tokens
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array, Cache
-from minitrain.nn.containers import Wrapper, map_layers
+from minitrain.nn.containers import Wrapper, rebuilt
 from minitrain.nn.forward_context import Context
 from minitrain.nn.kernels.half import narrow, widen
 from minitrain.nn.layer import members
@@ -67,9 +66,7 @@ class BlockGradients(Wrapper):
         inside = layer.named_layers().values()
         if not any(needs_whole_window(inner) or _declares(inner, "uses_ring") for inner in inside):
             return PerBlock(layer, self.of_block) if self.own_blocks > 1 else layer
-        layer = copy.copy(layer)
-        vars(layer).update(map_layers(vars(layer), self._adapted))
-        return layer
+        return rebuilt(layer, lambda inner, _: self._adapted(inner))
 
 
 class _OnBlocks(Wrapper):

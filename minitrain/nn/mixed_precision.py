@@ -106,20 +106,6 @@ class _Embedding(Widened):
         return self.inner.forward(widen(x), context)
 
 
-class _Chain(Wrapper):
-    """A chain's links, each converted by itself, under the chain's own names."""
-
-    def __init__(self, inner: Chain, dtype: DType) -> None:
-        super().__init__(inner)
-        self.links = with_storage(Sequential(*inner.links()), dtype)
-
-    def forward(self, x: Array, context: Context) -> tuple[Array, Cache]:
-        return self.links.forward(x, context)
-
-    def backward(self, dy: Array, cache: Cache) -> Array:
-        return self.links.backward(dy, cache)
-
-
 def _stored(x: Array, dtype: DType, rounding: Rounding = narrow) -> Array:
     """Floats are rounded. Integers, such as tokens, stay exact, and None is their gradient."""
     return x if x is None or x.dtype.kind in "iub" else rounding(x, dtype)
@@ -153,7 +139,7 @@ def _converted(layer: Layer, dtype: DType, round_dx: Rounding, within: Rounding)
     if type(layer) is Residual:
         return _Residual(rebuilt(layer, convert), dtype, round_dx)
     if isinstance(layer, Chain) and is_plain(layer, Chain):
-        return _Chain(layer, dtype)
+        return with_storage(Sequential(*layer.links()), dtype)
     kind = Embedding if isinstance(layer, Embedding) and is_built_in(layer) else type(layer)
     return _WRAPPERS.get(kind, Widened)(copy.copy(layer), dtype, round_dx)
 

@@ -188,7 +188,8 @@ def test_a_chain_keeps_16_bit_activations(dtype):
     model = Blocks()
     _, cache, _ = passes(model, np.ones((2, 3), dtype), dtype)
     assert [kept.dtype for kept in cache] == [dtype] * 3
-    assert with_storage(model, dtype).named_parameters() == model.named_parameters()
+    stored = with_storage(model, dtype).named_parameters().values()
+    assert {parameter.name: parameter for parameter in stored} == model.named_parameters()
 
 
 def test_numpy_scalars_give_the_bits_of_python_numbers():
