@@ -119,8 +119,8 @@ def _key(array: str, name: str) -> str:
 def _require_finite(tensors: FullTensors, state: dict[str, Any]) -> None:
     """Such weights are lost for good, and must not take the place of the last ones that were not."""
     owned = [(name, buffer.data) for name, buffer in tensors.own_buffers.items()]
-    for unit in tensors.optimizer.units:
-        owned += [(name, unit.weights[part]) for name, (_, part) in unit.parts.items()]
+    for each in tensors.optimizer.states:
+        owned += [(name, each.weights[part]) for name, (_, part) in each.parts.items()]
     for name, values in owned:
         if not np.isfinite(values).all():
             raise RunError(

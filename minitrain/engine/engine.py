@@ -134,7 +134,7 @@ class Engine(TrainingState):
             if self._guard.backwards:
                 self._sum_gradients()
             gathered = self._tensors.gather(
-                self._tensors.parameters, lambda unit: self._optimizer.owned_gradient(unit, self._scale)
+                self._tensors.parameters, lambda state: self._optimizer.owned_gradient(state, self._scale)
             )
             return dict(gathered)
 

@@ -29,22 +29,22 @@ class FullTensors:
         self.model = model
         self.optimizer = optimizer
         self.comm = mesh.world
-        self.dtype = optimizer.units[0].weights.dtype
+        self.dtype = optimizer.states[0].weights.dtype
         self._mesh = mesh
         self.parameters = model.named_parameters()
         self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         self.shapes |= {name: buffer.data.shape for name, buffer in model.named_buffers().items()}
         self.own_buffers = {buffer.name: buffer for buffer in buffers}
-        self._units: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
+        self._states: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
         self._split: dict[str, SplitParameter] = {}
-        for unit in optimizer.units:
-            for parameter in unit.layout.parameters:
-                self._units.setdefault(parameter.name, []).append(unit)
+        for state in optimizer.states:
+            for parameter in state.layout.parameters:
+                self._states.setdefault(parameter.name, []).append(state)
                 if isinstance(parameter, SplitParameter):
                     self._split[parameter.name] = parameter
         # Not every rank has every layer, in a pipeline or among experts.
         self._holders: dict[str, list[int]] = {}
-        for rank, names in enumerate(self.comm.all_gather_objects([*self._units, *self.own_buffers])):
+        for rank, names in enumerate(self.comm.all_gather_objects([*self._states, *self.own_buffers])):
             for name in names:
                 self._holders.setdefault(name, []).append(rank)
 
@@ -59,11 +59,11 @@ class FullTensors:
         for name in names:
             if name in self.own_buffers:
                 tensor = self.own_buffers[name].data
-            elif name in self._units:
+            elif name in self._states:
                 if name not in gathered:
                     gathered.clear()
-                    unit = self._units[name][0]
-                    gathered = unit.gather(owned(unit), unit.comm.with_own_counters())
+                    state = self._states[name][0]
+                    gathered = state.gather(owned(state), state.comm.with_own_counters())
                 tensor = gathered[name]
                 if name in self._split:
                     tensor = self._split[name].whole_of(tensor, self._mesh.tensor)
@@ -76,7 +76,7 @@ class FullTensors:
 
     def weights(self) -> Iterator[tuple[str, Array]]:
         """The master weights and the buffers, in name order."""
-        return self.gather(sorted(self.shapes), lambda unit: unit.weights)
+        return self.gather(sorted(self.shapes), lambda state: state.weights)
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -88,9 +88,9 @@ class FullTensors:
         """Keep this rank's part of a whole tensor. Weights come into use with the optimiser's `publish`."""
         if name in self.own_buffers:
             self.own_buffers[name].data[...] = tensor
-        for unit in self._units.get(name, ()):
-            if name in unit.parts:
-                unit.put(array, name, self._split[name].share_of(tensor) if name in self._split else tensor)
+        for state in self._states.get(name, ()):
+            if name in state.parts:
+                state.put(array, name, self._split[name].share_of(tensor) if name in self._split else tensor)
 
     def initialize(self, seed: int, given: Mapping[str, Array]) -> None:
         """Start from the values that are `given`, and otherwise from the initialisers."""
@@ -131,7 +131,7 @@ class FullTensors:
         self.optimizer.publish(frozen_too=True)
 
     def _owns_some_of(self, name: str) -> bool:
-        return name in self.own_buffers or any(name in unit.parts for unit in self._units.get(name, ()))
+        return name in self.own_buffers or any(name in state.parts for state in self._states.get(name, ()))
 
     def _matching(self, named: Mapping[str, Array], part: str) -> dict[str, str]:
         """The key in `named` of each tensor to load. A part's keys may have its name in front, or not."""

@@ -39,24 +39,25 @@ class ShardedOptimizer:
         self.l2 = l2
         self.ema = ema
         self._world = mesh.world.with_own_counters()  # Scalars are no part of the model's traffic.
-        self.units = [
+        self.states = [
             UnitState(wrapped, self.state_names, wrapped.unit.replicas or mesh.sharding)
             for wrapped in model.all_units + model.experts
         ]
-        trained = [unit for unit in self.units if not unit.zero_stage.unit.frozen]
+        trained = [state for state in self.states if not state.zero_stage.unit.frozen]
         self._blocks = {
-            unit: list(unit.blocks(unit.zero_stage.owned, lambda p: (rules[p.name], p.decay)))
-            for unit in trained
+            state: list(state.blocks(state.zero_stage.owned, lambda p: (rules[p.name], p.decay)))
+            for state in trained
         }
         self._owns_all = mesh.sharding.size == mesh.world.size and all(
-            unit.comm.size == mesh.world.size and len(unit.weights) == unit.layout.size for unit in trained
+            state.comm.size == mesh.world.size and len(state.weights) == state.layout.size
+            for state in trained
         )
         # For sums over the model. Even where all ranks own everything, each value must be counted once.
         self._blocks_to_count = [
-            (unit, block, parameter.decay)
-            for unit in trained
-            for block, parameter in unit.blocks(
-                unit.layout.shard(unit.comm.rank), partial(self._counted, unit)
+            (state, block, parameter.decay)
+            for state in trained
+            for block, parameter in state.blocks(
+                state.layout.shard(state.comm.rank), partial(self._counted, state)
             )
         ]
 
@@ -67,63 +68,56 @@ class ShardedOptimizer:
         return (*self.rules[name].optimizer.state_names, *["ema"] * bool(self.ema))
 
     def update(self, *, lr: float, count: int, loss_scale: float = 1.0, clip: float = 1.0) -> None:
-        for unit, blocks in self._blocks.items():
-            self._update_whole_tensors(unit, lr, count, loss_scale, clip)
+        for state, blocks in self._blocks.items():
+            self._update_whole_tensors(state, lr, count, loss_scale, clip)
             for block, parameter in blocks:
                 (optimizer, lr_scale), decay = self.rules[parameter.name], parameter.decay
-                weights = unit.weights[block]
+                weights = state.weights[block]
                 if optimizer.elementwise:
-                    gradient = self._gradient(unit, block, decay, loss_scale, clip)
-                    state = {
-                        array: unit.view(array, parameter.name, block) for array in optimizer.state_names
-                    }
-                    optimizer.update(weights, gradient, state, lr=lr * lr_scale, count=count, decay=decay)
+                    gradient = self._gradient(state, block, decay, loss_scale, clip)
+                    arrays = {key: state.view(key, parameter.name, block) for key in optimizer.state_names}
+                    optimizer.update(weights, gradient, arrays, lr=lr * lr_scale, count=count, decay=decay)
                 if self.ema:
-                    update_average(unit.arrays["ema"][block], weights, self.ema)
+                    update_average(state.arrays["ema"][block], weights, self.ema)
 
     def _update_whole_tensors(
-        self, unit: UnitState, lr: float, count: int, loss_scale: float, clip: float
+        self, state: UnitState, lr: float, count: int, loss_scale: float, clip: float
     ) -> None:
         """Every rank that owns some of a tensor updates all of it, to the same bits, and keeps its own part."""
-        parameters = [p for p in unit.layout.parameters if not self.rules[p.name].optimizer.elementwise]
+        parameters = [p for p in state.layout.parameters if not self.rules[p.name].optimizer.elementwise]
         if not parameters:
             return
-        gradients = unit.gather(self.owned_gradient(unit, loss_scale, clip), unit.comm)
-        needed = {array for p in parameters for array in self.rules[p.name].optimizer.state_names}
-        gathered = {
-            array: unit.gather(unit.owned(array), unit.comm) for array in ("weights", *sorted(needed))
-        }
+        gradients = state.gather(self.owned_gradient(state, loss_scale, clip), state.comm)
+        needed = {key for p in parameters for key in self.rules[p.name].optimizer.state_names}
+        gathered = {key: state.gather(state.owned(key), state.comm) for key in ("weights", *sorted(needed))}
         for parameter in parameters:
-            if (name := parameter.name) not in unit.parts:
+            if (name := parameter.name) not in state.parts:
                 continue
             optimizer, lr_scale = self.rules[name]
             gradient = self._joined(parameter, gradients[name])
             weights = self._joined(parameter, gathered["weights"][name])
-            state = {array: self._joined(parameter, gathered[array][name]) for array in optimizer.state_names}
-            optimizer.update(weights, gradient, state, lr=lr * lr_scale, count=count, decay=parameter.decay)
-            for array, tensor in {"weights": weights, **state}.items():
-                unit.put(
-                    array,
-                    name,
-                    parameter.share_of(tensor) if isinstance(parameter, SplitParameter) else tensor,
-                )
+            arrays = {key: self._joined(parameter, gathered[key][name]) for key in optimizer.state_names}
+            optimizer.update(weights, gradient, arrays, lr=lr * lr_scale, count=count, decay=parameter.decay)
+            for key, tensor in {"weights": weights, **arrays}.items():
+                share = parameter.share_of(tensor) if isinstance(parameter, SplitParameter) else tensor
+                state.put(key, name, share)
 
     def publish(self, *, frozen_too: bool = False) -> None:
         """Bring the master weights into use."""
-        for unit in self.units if frozen_too else self._blocks:
-            unit.publish()
+        for state in self.states if frozen_too else self._blocks:
+            state.publish()
         self.model.after_update()
 
     def penalty(self) -> float:
         """The L2 term of the loss."""
-        decaying = [unit.weights[block] for unit, block, decay in self._blocks_to_count if decay]
+        decaying = [state.weights[block] for state, block, decay in self._blocks_to_count if decay]
         return self.l2 * sum_of_squares(lambda: decaying, self._world) / 2
 
     def gradients_are_finite(self, loss_scale: float) -> bool:
         """The same answer on every rank, wherever the overflow was. In plain DDP each can see that by itself."""
         finite = all(
-            is_finite(self._gradient(unit, block, parameter.decay, loss_scale, clip=1))
-            for unit, blocks in self._blocks.items()
+            is_finite(self._gradient(state, block, parameter.decay, loss_scale, clip=1))
+            for state, blocks in self._blocks.items()
             for block, parameter in blocks
         )
         return finite if self._owns_all else bool(self._world.all_gather(np.array([finite])).all())
@@ -131,11 +125,11 @@ class ShardedOptimizer:
     def gradient_norm(self, loss_scale: float) -> float:
         return math.sqrt(sum_of_squares(lambda: self._gradient_pieces(loss_scale), self._world))
 
-    def owned_gradient(self, unit: UnitState, loss_scale: float, clip: float = 1.0) -> Array:
+    def owned_gradient(self, state: UnitState, loss_scale: float, clip: float = 1.0) -> Array:
         """What the update is about to use. Frozen parameters have zeros."""
-        owned = np.zeros_like(unit.weights)
-        for block, parameter in self._blocks.get(unit, ()):
-            owned[block] = self._gradient(unit, block, parameter.decay, loss_scale, clip)
+        owned = np.zeros_like(state.weights)
+        for block, parameter in self._blocks.get(state, ()):
+            owned[block] = self._gradient(state, block, parameter.decay, loss_scale, clip)
         return owned
 
     @contextmanager
@@ -148,27 +142,27 @@ class ShardedOptimizer:
             self._swap_in_average()
 
     def _swap_in_average(self) -> None:
-        for unit in self._blocks:
-            unit.weights[...], unit.arrays["ema"][...] = unit.arrays["ema"], unit.weights.copy()
+        for state in self._blocks:
+            state.weights[...], state.arrays["ema"][...] = state.arrays["ema"], state.weights.copy()
         self.publish()
 
-    def _gradient(self, unit: UnitState, block: slice, decay: bool, loss_scale: float, clip: float) -> Array:
+    def _gradient(self, state: UnitState, block: slice, decay: bool, loss_scale: float, clip: float) -> Array:
         """The loss's true gradient: at master precision, without the loss scale, with the L2 term. Times `clip`."""
-        gradient = widen(unit.zero_stage.gradients[block])
+        gradient = widen(state.zero_stage.gradients[block])
         if loss_scale != 1:
             gradient = gradient / loss_scale
         if self.l2 and decay:
-            gradient = gradient + self.l2 * unit.weights[block]
+            gradient = gradient + self.l2 * state.weights[block]
         return gradient if clip == 1 else gradient * clip
 
     def _gradient_pieces(self, loss_scale: float) -> Iterator[Array]:
-        for unit, block, decay in self._blocks_to_count:
-            yield self._gradient(unit, block, decay, loss_scale, clip=1)
+        for state, block, decay in self._blocks_to_count:
+            yield self._gradient(state, block, decay, loss_scale, clip=1)
 
-    def _counted(self, unit: UnitState, parameter: Parameter) -> bool | None:
+    def _counted(self, state: UnitState, parameter: Parameter) -> bool | None:
         """Whether it decays, or None if another copy counts in its place: a tied one, or another tensor rank's."""
         is_first = isinstance(parameter, SplitParameter) or self.mesh.tensor.rank == 0
-        return parameter.decay if is_first and is_first_copy(unit.zero_stage.unit) else None
+        return parameter.decay if is_first and is_first_copy(state.zero_stage.unit) else None
 
     def _joined(self, parameter: Parameter, share: Array) -> Array:
         """A tensor from all tensor-parallel ranks' shares. Collective."""

@@ -33,7 +33,7 @@ class Recorder:
         wrapping.wrap(engine, "_sum_gradients", self._sum_gradients)
         wrapping.wrap(engine, "update", self._update)
         groups = [*engine.mesh.groups.items()]
-        for state in engine._optimizer.units:
+        for state in engine._optimizer.states:
             groups.append(("expert_replicas", state.comm))  # Unless it is one of the others.
             for method, during in (("before_update", "reduction"), ("after_update", "update")):
                 wrapping.wrap(state.zero_stage, method, partial(self._at, during, state.zero_stage.unit.name))
@@ -79,12 +79,12 @@ class Recorder:
         return record
 
     def _trained_units(self) -> list[UnitState]:
-        return [state for state in self._engine._optimizer.units if not state.zero_stage.unit.frozen]
+        return [state for state in self._engine._optimizer.states if not state.zero_stage.unit.frozen]
 
     def _note_shards(self, key: Key, state: UnitState, owned: Array) -> None:
         """A ZeRO shard is a part of its tensor with zeros around it, since zeros add nothing to a fingerprint."""
         is_shard = len(owned) < state.layout.size
-        number = self._engine._optimizer.units.index(state)
+        number = self._engine._optimizer.states.index(state)
         shard_of = f"unit {number} of {state.comm.ranks_in(self._world)}" if is_shard else ""
         for parameter in state.layout.parameters:
             if parameter.name in state.parts:

@@ -11,9 +11,9 @@ DRIFTING_NORMS = Bug(
     mesh="--tp-size 2",
     edits={
         "parallel/sharded_optimizer.py::ShardedOptimizer.update": (
-            "gradient = self._gradient(unit, block, decay, loss_scale, clip)",
+            "gradient = self._gradient(state, block, decay, loss_scale, clip)",
             "is_own = isinstance(parameter, SplitParameter) or self.mesh.tensor.rank == 0\n"
-            "gradient = self._gradient(unit, block, decay, loss_scale, clip if is_own else 1.0)",
+            "gradient = self._gradient(state, block, decay, loss_scale, clip if is_own else 1.0)",
         )
     },
     shows=located("update", r"the updated \S*norm.weight", "only rank 1", "drift"),
