@@ -1,14 +1,8 @@
 import numpy as np
+from linear_checks import check_column, check_row
 from small_gpt import check_training
-from splits import (
-    check_argmax,
-    check_column,
-    check_embedding,
-    check_head,
-    check_loss,
-    check_row,
-    in_both_precisions,
-)
+from splits import in_both_precisions
+from vocabulary_checks import check_argmax, check_embedding, check_head, check_loss
 
 from harness.checks import on_ranks, random, remember
 

@@ -1,6 +1,8 @@
 import numpy as np
+from linear_checks import check_column, check_row
 from small_gpt import check_training, make_engine, trained
-from splits import check_column, check_head, check_loss, check_row, expect_sent, measured, share
+from splits import expect_sent, measured, share
+from vocabulary_checks import check_head, check_loss
 
 from harness.checks import expect, expect_close, on_ranks, random, remember
 from minitrain.parallel.tree_sum import subtrees_by_rank, tree_sum

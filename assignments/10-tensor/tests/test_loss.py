@@ -1,5 +1,6 @@
 import numpy as np
-from splits import check_argmax, check_loss, in_both_precisions, share, split_logits
+from splits import in_both_precisions, share
+from vocabulary_checks import check_argmax, check_loss, split_logits
 
 from harness.checks import expect, on_ranks, random, remember
 

@@ -1,5 +1,6 @@
 import numpy as np
-from splits import check_row, in_both_precisions, linear_case, plain
+from linear_checks import check_row, linear_case
+from splits import in_both_precisions, plain
 
 from harness.checks import expect_close, on_ranks
 from minitrain.parallel.tensor import RowParallelLinear

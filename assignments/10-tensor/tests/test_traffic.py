@@ -1,6 +1,7 @@
 import numpy as np
 from small_gpt import LAYERS, LENGTH, WIDTH, WINDOWS, batch, check_training, make_engine
-from splits import expect_few_numbers, expect_sent, measured
+from splits import expect_sent, measured
+from vocabulary_checks import expect_few_numbers
 
 from harness.checks import on_ranks
 from minitrain.parallel.vocabulary import split_cross_entropy

@@ -1,5 +1,6 @@
 import numpy as np
-from splits import CONTEXT, WIDTH, check_embedding, check_head, in_both_precisions, split_table
+from splits import CONTEXT, WIDTH, in_both_precisions
+from vocabulary_checks import check_embedding, check_head, split_table
 
 from harness.checks import expect, on_ranks, random
 from minitrain.parallel.vocabulary import SplitEmbedding

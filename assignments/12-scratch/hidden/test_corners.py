@@ -1,18 +1,8 @@
 import numpy as np
-from bench import (
-    Bare,
-    build,
-    check_gradient,
-    check_is_sharded,
-    check_training,
-    draw_layers,
-    examples,
-    flat,
-    start,
-    true_loss,
-    whole,
-    yours,
-)
+from bench import Bare, build, draw_layers, examples, flat, start, whole, yours
+from gradient_checks import check_gradient, true_loss
+from loop_checks import check_training
+from memory_checks import check_is_sharded
 
 from harness.checks import expect, expect_close, on_ranks
 

@@ -1,5 +1,7 @@
 import numpy as np
-from bench import ROUNDS, Bare, Spy, build, check_dealing, examples, in_step, start, true_logits, yours
+from bench import Bare, build, examples, in_step, start, yours
+from gradient_checks import true_logits
+from loop_checks import ROUNDS, Spy, check_dealing
 
 from harness.checks import expect, expect_close, on_ranks
 

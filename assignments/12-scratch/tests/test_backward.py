@@ -1,4 +1,5 @@
-from bench import check_gradient, in_both_precisions
+from bench import in_both_precisions
+from gradient_checks import check_gradient
 
 from harness.checks import on_ranks
 

@@ -1,4 +1,5 @@
-from bench import IDLE, build, examples, in_both_precisions, in_step, start, tolerance, true_logits
+from bench import IDLE, build, examples, in_both_precisions, in_step, start, tolerance
+from gradient_checks import true_logits
 
 from harness.checks import expect, expect_close, on_ranks, remember
 

@@ -1,4 +1,5 @@
-from bench import check_training, in_both_precisions
+from bench import in_both_precisions
+from loop_checks import check_training
 
 from harness.checks import on_ranks
 

@@ -1,4 +1,6 @@
-from bench import DEEP, build, check_gradient, examples, in_both_precisions, one_step, watching_memory
+from bench import DEEP, build, examples, in_both_precisions
+from gradient_checks import check_gradient
+from memory_checks import one_step, watching_memory
 
 from harness.checks import on_ranks
 

@@ -1,4 +1,5 @@
-from bench import build, check_is_sharded, in_both_precisions, start, whole
+from bench import build, in_both_precisions, start, whole
+from memory_checks import check_is_sharded
 
 from harness.checks import expect_close, on_ranks
 

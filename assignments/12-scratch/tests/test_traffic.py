@@ -1,5 +1,7 @@
 import numpy as np
-from bench import build, check_gradient, check_is_sharded, examples, in_both_precisions, one_step, start
+from bench import build, examples, in_both_precisions, start
+from gradient_checks import check_gradient
+from memory_checks import check_is_sharded, one_step
 
 from harness.checks import expect, on_ranks
 
