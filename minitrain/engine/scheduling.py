@@ -28,7 +28,7 @@ class PipelinePlan:
         self._virtual_stages = virtual_stages or (2 if source == "interleaved" else 1)
         self._known: dict[int, Instructions] = {}
         if ranks == 1:  # There is no pipeline, whatever a resumed run once had.
-            source, self._virtual_stages, virtual_stages = "1f1b", 1, None
+            source, self._virtual_stages, virtual_stages = _accumulation, 1, None
         self._schedule, usual_count = _schedule_of(source, ranks)
         usual = checked_schedule(self._schedule(ranks, usual_count, self._virtual_stages), ranks)
         self.stage_ranks = stage_ranks(usual)
@@ -73,6 +73,11 @@ def read_schedule(path: Path) -> Instructions:
             own.append(Instruction(found[1], int(found[2]), int(found[3] or len(schedule))))
         schedule += [own] if own else []
     return schedule
+
+
+def _accumulation(ranks: int, micro_batches: int, virtual_stages: int) -> Instructions:
+    """On one rank, forward and at once backward. That is 1F1B, but it must work before a student has written 1F1B."""
+    return [[Instruction(kind, number, 0) for number in range(micro_batches) for kind in "FB"]]
 
 
 def _schedule_of(source: ScheduleSource, ranks: int) -> tuple[Schedule, int]:
