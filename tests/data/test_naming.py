@@ -176,3 +176,11 @@ def test_a_run_keeps_both_for_resuming_and_predicting(tmp_path, monkeypatch, cap
     assert main(["predict", "run", "--data", "moved", "--out", "named.csv"]) == 0
     own, named = (np.genfromtxt(name, delimiter=",", names=True) for name in ("own.csv", "named.csv"))
     assert len(own) == 6 and own["probability"].tolist() == named["probability"].tolist()
+
+
+def test_a_run_among_the_class_folders_is_no_class(tmp_path):
+    images, labels, _, _ = examples()
+    save_pictures(tmp_path, images, labels)
+    assert train.main("ddp", ["--data", ".", "--hidden", "4", "--out", "run"]) == 0
+    shutil.copy("0/000.png", "run/sample.png")
+    assert load(tmp_path).class_names == ("0", "1", "2")

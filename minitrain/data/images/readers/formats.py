@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from minitrain.data.folders import is_run_folder
 from minitrain.data.images.limits import require_memory
 from minitrain.data.split_names import is_hidden
 from minitrain.errors import UsageError
@@ -39,9 +40,8 @@ def files_under(folder: str | Path, ancestors: tuple[str, ...] = ()) -> list[str
         return []
     with os.scandir(folder) as listing:
         entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda e: e.name)
-    below = [
-        path for entry in entries if entry.is_dir() for path in files_under(entry.path, (*ancestors, real))
-    ]
+    folders = [entry.path for entry in entries if entry.is_dir() and not is_run_folder(Path(entry))]
+    below = [path for inner in folders for path in files_under(inner, (*ancestors, real))]
     return [entry.path for entry in entries if not entry.is_dir()] + below
 
 
