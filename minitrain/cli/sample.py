@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 
 from minitrain import validation
-from minitrain.data.text.tokenizing import Characters, Tokenizer
+from minitrain.data.text.tokenizing import Tokenizer
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.tokenizer import load_tokenizer
 from minitrain.models.generation import as_text, generate
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--chat needs a --prompt to answer")
 
     blueprint = Blueprint.from_source(args.source)
-    tokenizer, vocabulary = _tokenizer(args, blueprint)
+    tokenizer = _tokenizer(args, blueprint)
     shown, prompt = _prompt(args, tokenizer)
     if max(prompt) >= blueprint.vocabulary:
         raise UsageError(
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         top_k=args.top_k,
         seed=args.seed,
         stop=tokenizer.stop_tokens,
-        vocabulary=vocabulary,
+        vocabulary=tokenizer.size,  # The model's may be padded a little beyond that.
     )
 
     print(shown, end="", flush=True)
@@ -66,25 +66,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _tokenizer(args: argparse.Namespace, blueprint: Blueprint) -> tuple[Tokenizer, int]:
-    """And how many tokens it can spell. A model's vocabulary may be padded a little beyond that."""
-    described = blueprint.tokenizer or {}
-    if "characters" in described:
-        if args.tokenizer is not None:
-            raise UsageError(f"{args.source} was trained on characters, so --tokenizer does not apply")
-        return Characters(described["characters"]), blueprint.vocabulary
-    if (source := args.tokenizer or described.get("published")) is None:
+def _tokenizer(args: argparse.Namespace, blueprint: Blueprint) -> Tokenizer:
+    if args.tokenizer is not None and "characters" in (blueprint.tokenizer or {}):
+        raise UsageError(f"{args.source} was trained on characters, so --tokenizer does not apply")
+    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else blueprint.open_tokenizer()
+    if tokenizer is None:
         raise UsageError(
             f"{args.source} has no tokenizer.json. Name the tokenizer that made its tokens, such as "
             "--tokenizer hf:openai-community/gpt2"
         )
-    tokenizer = load_tokenizer(source)
     if 2 * tokenizer.size < blueprint.vocabulary:
         raise UsageError(
-            f"the tokenizer of {source} has {tokenizer.size:,} tokens and the model {blueprint.vocabulary:,}, so "
-            "they do not belong together; name the right one with --tokenizer"
+            f"the tokenizer of {args.tokenizer or args.source} has {tokenizer.size:,} tokens and the model "
+            f"{blueprint.vocabulary:,}, so they do not belong together; name the right one with --tokenizer"
         )
-    return tokenizer, tokenizer.size
+    return tokenizer
 
 
 def _prompt(args: argparse.Namespace, tokenizer: Tokenizer) -> tuple[str, list[int]]:

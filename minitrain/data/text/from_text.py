@@ -12,7 +12,7 @@ import numpy as np
 from minitrain.data.text.corpus import pieces_of
 from minitrain.data.text.text_data import Text, largest_token
 from minitrain.data.text.token_files import nanogpt_characters, open_tokens
-from minitrain.data.text.tokenizing import Characters, Tokenizer, UnknownCharacter, encode_in_pieces
+from minitrain.data.text.tokenizing import Characters, Tokenizer, encode_in_pieces
 from minitrain.data.text.windows import Tokens, split
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
@@ -54,10 +54,19 @@ def windows_of_tokens(
 
 
 def tokens_of_text(files: list[Path], tokenizer: Tokenizer) -> Iterator[Array]:
-    try:
+    if not isinstance(tokenizer, Characters):
         yield from encode_in_pieces(tokenizer, pieces_of(files))
-    except UnknownCharacter as error:
-        raise UsageError(f"{_place_of(error.character, files)}: {error}") from error
+        return
+    for path in files:
+        line = 1
+        for piece in pieces_of([path]):
+            try:
+                yield tokenizer.encode(piece)
+            except UsageError as error:
+                unknown = next(i for i, character in enumerate(piece) if character not in tokenizer.tokens)
+                line += piece.count("\n", 0, unknown)
+                raise UsageError(f"{path}, line {line}: {error}") from error
+            line += piece.count("\n")
 
 
 def _characters_in(files: list[Path]) -> set[str]:
@@ -65,17 +74,6 @@ def _characters_in(files: list[Path]) -> set[str]:
     for piece in pieces_of(files):
         characters.update(piece)
     return characters
-
-
-def _place_of(character: str, files: list[Path]) -> str:
-    for path in files:
-        line = 1
-        for piece in pieces_of([path]):
-            before, found, _ = piece.partition(character)
-            line += before.count("\n")
-            if found:
-                return f"{path}, line {line}"
-    return _name(files)
 
 
 def _require_the_same_characters(path: Path, vocabulary: int, tokenizer: Callable[[], Tokenizer]) -> None:

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,17 +18,10 @@ _END_OF_WORD = re.compile(r"(?<=\w)\W")
 
 
 class Tokenizer(Protocol):
-    @property
-    def start_token(self) -> int | None:
-        """What goes before every text, if anything does."""
-
-    @property
-    def end_token(self) -> int | None:
-        """What follows a finished text, if anything does."""
-
-    @property
-    def stop_tokens(self) -> frozenset[int]:
-        """Those at which sampling stops."""
+    start_token: int | None  # What goes before every text, if anything does.
+    end_token: int | None  # What follows a finished text, if anything does.
+    stop_tokens: frozenset[int]  # Those at which sampling stops.
+    size: int  # One more than its largest token.
 
     def encode(self, text: str) -> Array:
         """The text's own tokens: neither a start nor an end token is added."""
@@ -40,23 +32,15 @@ class Tokenizer(Protocol):
         """A conversation as the model reads it, perhaps followed by what opens the assistant's answer."""
 
 
-@dataclass(frozen=True)
 class Characters:
     """The simplest tokenizer: token i is `characters[i]`."""
 
-    characters: str
-
-    @property
-    def start_token(self) -> None:
-        return None
-
-    @property
-    def end_token(self) -> int | None:
-        return self._tokens.get(END)
-
-    @property
-    def stop_tokens(self) -> frozenset[int]:
-        return frozenset(() if self.end_token is None else (self.end_token,))
+    def __init__(self, characters: str) -> None:
+        self.characters, self.size = characters, len(characters)
+        self.tokens = {character: token for token, character in enumerate(characters)}
+        self.start_token: int | None = None
+        self.end_token = self.tokens.get(END)
+        self.stop_tokens = frozenset(() if self.end_token is None else (self.end_token,))
 
     @property
     def chat_template(self) -> str:
@@ -74,28 +58,16 @@ class Characters:
 
     def encode(self, text: str) -> Array:
         try:
-            return np.fromiter(map(self._tokens.__getitem__, text), np.int32, len(text))
+            return np.fromiter(map(self.tokens.__getitem__, text), np.int32, len(text))
         except KeyError as error:
-            raise UnknownCharacter(error.args[0], len(self.characters)) from None
+            (character,) = error.args
+            raise UsageError(
+                f"{character!r} (U+{ord(character):04X}) is outside the vocabulary: the model knows only "
+                f"the {self.size} characters of the text that it was first trained on"
+            ) from None
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self.characters[token] for token in tokens)
-
-    @cached_property
-    def _tokens(self) -> dict[str, int]:
-        return {character: token for token, character in enumerate(self.characters)}
-
-
-class UnknownCharacter(UsageError):
-    def __init__(self, character: str, known: int) -> None:
-        super().__init__(character, known)
-        self.character, self.known = character, known
-
-    def __str__(self) -> str:
-        return (
-            f"{self.character!r} (U+{ord(self.character):04X}) is outside the vocabulary: the model knows only "
-            f"the {self.known} characters of the text that it was first trained on"
-        )
 
 
 @cache
@@ -111,9 +83,6 @@ def encode_in_pieces(tokenizer: Tokenizer, pieces: Iterable[str]) -> Iterator[Ar
     A token may span two pieces, and a tokenizer may treat the start of a text specially. So the text is cut
     only where no token spans the cut, and each part is encoded together with the characters before it.
     """
-    if isinstance(tokenizer, Characters):
-        yield from map(tokenizer.encode, pieces)
-        return
 
     def tokens_after(before: str, text: str) -> Array:
         return tokenizer.encode(before + text)[len(tokenizer.encode(before)) if before else 0 :]

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from minitrain.data.text.tokenizing import Characters
+from minitrain.data.text.tokenizing import END, Characters
 from minitrain.interop.huggingface.hub import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from minitrain.interop.huggingface.tokenizer import ROLES, Tokenizer
 
@@ -47,14 +47,13 @@ def _of_published(tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
 def _of_characters(tokenizer: Characters) -> dict[str, dict[str, Any]]:
     """One token per character. Its unknown token is not in the vocabulary, so other text is refused."""
     split = {"type": "Split", "pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
-    vocabulary = {character: token for token, character in enumerate(tokenizer.characters)}
-    end = None if tokenizer.end_token is None else tokenizer.characters[tokenizer.end_token]
+    end = None if tokenizer.end_token is None else END
     return {
         TOKENIZER: {
             "version": "1.0",
             "added_tokens": [],
             "pre_tokenizer": split,
-            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
+            "model": {"type": "WordLevel", "vocab": tokenizer.tokens, "unk_token": "[UNK]"},
             "decoder": {"type": "Fuse"},
         },
         TOKENIZER_CONFIG: {"eos_token": end, "chat_template": tokenizer.chat_template},
