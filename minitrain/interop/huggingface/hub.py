@@ -24,7 +24,7 @@ TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, G
 
 
 def local_folder(source: str | Path) -> Path:
-    """The folder that has the model's small files. `weights_file` fetches the large ones."""
+    """The folder that has the model's small files. `model_file` fetches the large ones."""
     return _snapshot(str(source)) if str(source).startswith(HUB) else Path(source)
 
 
@@ -33,13 +33,15 @@ def revision_of(source: str | Path) -> str | None:
     return local_folder(source).name if str(source).startswith(HUB) else None
 
 
-def weights_file(source: str | Path, name: str) -> Path | None:
-    """Where the file is on disk, or None if the model has no such file."""
+def model_file(source: str | Path, name: str) -> Path:
+    """Where a file that the model must have is on disk."""
     path = local_folder(source) / name
     if str(source).startswith(HUB) and not path.is_file():
         with _downloading(str(source)) as (hub, repository, _):
             hub.hf_hub_download(repository, name, revision=revision_of(source))
-    return path if path.is_file() else None
+    if not path.is_file():
+        raise UsageError(f"{source} has no {name}; in transformers, model.save_pretrained(FOLDER) writes it")
+    return path
 
 
 @cache  # Every call would ask the Hub for its latest commit.

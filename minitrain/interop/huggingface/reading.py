@@ -11,7 +11,7 @@ from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface import gpt2, llama
 from minitrain.interop.huggingface.config import Config
-from minitrain.interop.huggingface.hub import HUB, WEIGHTS, WEIGHTS_INDEX, local_folder, weights_file
+from minitrain.interop.huggingface.hub import HUB, WEIGHTS, WEIGHTS_INDEX, local_folder, model_file
 from minitrain.interop.safetensors_file import read_tensor, shapes_in
 from minitrain.nn.arrays import LazyWeights
 from minitrain.runs.folder import CHECKPOINT, CONFIG, read_json
@@ -78,9 +78,7 @@ def is_published(source: str | Path) -> bool:
 
 
 def read_published(source: str | Path) -> Published:
-    if not (path := local_folder(source) / CONFIG).is_file():
-        raise _lacking(source, CONFIG)
-    config = Config(read_json(path), source)
+    config = Config(read_json(model_file(source, CONFIG)), source)
     if (model_type := str(config.fields.get("model_type"))) not in _MODEL_TYPES:
         known = " and ".join(map(repr, _MODEL_TYPES))
         raise UsageError(f"{source} is a model of type {model_type!r}; only {known} can be loaded")
@@ -101,19 +99,10 @@ def load_weights(source: str | Path) -> LazyWeights:
 
 def _weight_files(source: str | Path) -> list[Path]:
     """One file, or the shards that an index lists. Like transformers, we take the one file if both are there."""
-    folder, names = local_folder(source), [WEIGHTS]
-    if (folder / WEIGHTS_INDEX).is_file() and not (folder / WEIGHTS).is_file():
-        shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
-        if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
-            raise UsageError(f"{folder / WEIGHTS_INDEX} is damaged: its weight_map must name files beside it")
-        names = sorted(set(shards.values()))
-    paths = []
-    for name in names:
-        if (path := weights_file(source, name)) is None:
-            raise _lacking(source, name)
-        paths.append(path)
-    return paths
-
-
-def _lacking(source: str | Path, name: str) -> UsageError:
-    return UsageError(f"{source} has no {name}; in transformers, model.save_pretrained(FOLDER) writes it")
+    folder = local_folder(source)
+    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [model_file(source, WEIGHTS)]
+    shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+        raise UsageError(f"{folder / WEIGHTS_INDEX} is damaged: its weight_map must name files beside it")
+    return [model_file(source, name) for name in sorted(set(shards.values()))]
