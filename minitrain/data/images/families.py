@@ -11,11 +11,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from minitrain.data.images.readers import cifar, pictures
+from minitrain.data.images.readers.arrays import read_hdf5, read_idx, read_npy, read_npz
 from minitrain.data.images.readers.formats import content_of, format_of
-from minitrain.data.images.readers.named_arrays import read_hdf5, read_npz
 from minitrain.data.images.readers.pixel_tables import read_label_column, read_table
 from minitrain.data.images.readers.raw import ROLES, Raw
-from minitrain.data.images.readers.single_arrays import read_idx, read_npy
 from minitrain.data.split_names import SPLITS, meaning, words
 from minitrain.errors import UsageError
 

@@ -139,22 +139,16 @@ def _unflatten(raw: Raw, reference: Raw, notes: list[str]) -> NDArray[Any]:
     if side * side == length:
         return raw.images.reshape(-1, side, side, 1)
     side = math.isqrt(length // 3)
-
-    def planes(rows: NDArray[Any]) -> NDArray[Any]:
-        return rows.reshape(-1, 3, side, side).transpose(0, 2, 3, 1)
-
-    def triples(rows: NDArray[Any]) -> NDArray[Any]:
-        return rows.reshape(-1, side, side, 3)
-
     # Neighbouring pixels of a real picture are alike, and the wrong reading tears neighbours apart.
     sample = reference.images[:256].astype(np.float32)
-    as_planes, as_triples = _roughness(planes(sample)), _roughness(triples(sample))
+    as_planes = _roughness(sample.reshape(-1, side, side))
+    as_triples = _roughness(sample.reshape(-1, side, side, 3))
     if as_planes < 0.8 * as_triples:
         notes.append("flat colour rows, channels first")
-        return planes(raw.images)
+        return raw.images.reshape(-1, 3, side, side).transpose(0, 2, 3, 1)
     if as_triples < 0.8 * as_planes:
         notes.append("flat colour rows, channels last")
-        return triples(raw.images)
+        return raw.images.reshape(-1, side, side, 3)
     raise UsageError(
         f"{raw.origin}: cannot tell whether its rows of {length} values have the channels first or last; "
         f"save the images as an array of shape (examples, {side}, {side}, 3)"
