@@ -1,9 +1,8 @@
 """A checkpoint's weights as a safetensors file that a PyTorch module of the same names can load."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from minitrain import __version__
 from minitrain.errors import UsageError
@@ -33,18 +32,14 @@ def export_file(
     weights = dict(stored)
     metadata = {"minitrain": __version__, "step": str(stored.step), "weights": "ema" if ema else "weights"}
     metadata["layer_settings"] = json.dumps(stored.layer_settings)
+    if "class_names" in config:
+        metadata["class_names"] = json.dumps(config["class_names"])
     if is_recipe_run(config):
         metadata["recipe"] = config["recipe"]
         metadata |= Blueprint.from_config(config).metadata() if config["recipe"] in TEXT_RECIPES else {}
-    if "class_names" in config:
-        metadata["class_names"] = json.dumps(config["class_names"])
-    layouts = _layouts_of_run(config, weights)
+        layouts = layouts_of(model_of_run(config), config.get("image_shape"))
+    elif config.get("torch_layouts"):
+        layouts = Layouts.from_json(config["torch_layouts"])
+    else:
+        layouts = layouts_by_name({name: tensor.ndim for name, tensor in weights.items()})
     return write_export(target, weights, layouts, metadata), layouts.notes
-
-
-def _layouts_of_run(config: dict[str, Any], weights: Mapping[str, Array]) -> Layouts:
-    if is_recipe_run(config):
-        return layouts_of(model_of_run(config), config.get("image_shape"))
-    if config.get("torch_layouts"):
-        return Layouts.from_json(config["torch_layouts"])
-    return layouts_by_name({name: tensor.ndim for name, tensor in weights.items()})
