@@ -1,13 +1,12 @@
 """From files of JSON rows to windows. `files` has the training set's, and then any test set's."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from minitrain.data.text.jsonl import Row, read_rows
+from minitrain.data.text.jsonl import Row, naming, read_rows
 from minitrain.data.text.masking import Document, document_of, text_of
 from minitrain.data.text.packing import packed, padded
 from minitrain.data.text.text_data import Text, largest_token
@@ -32,7 +31,7 @@ def windows_of_rows(
 
     documents = []
     for row in everything:
-        with naming_the_line(row):
+        with naming(row.where):
             document = document_of(row, opened)
         largest_token(np.append(document.inputs, max(document.targets[-1], 0)), vocabulary, row.where)
         documents.append(document)
@@ -55,14 +54,6 @@ def windows_of_rows(
     if unused := sorted({key for row in everything for key in row.unused_keys}):
         summary += f"; keys not used: {', '.join(unused[:8])}"
     return Text(windows[0], windows[1], vocabulary, characters or None, digest.hexdigest(), summary)
-
-
-@contextmanager
-def naming_the_line(row: Row) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{row.where}: {error}") from error
 
 
 def _rows_in(files: list[Path]) -> list[Row]:

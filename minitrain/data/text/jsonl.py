@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,16 @@ def read_rows(path: Path) -> Iterator[Row]:
             # Files that were joined with cat have byte-order marks in the middle.
             if line := line.strip().lstrip("\ufeff"):
                 where = f"{path}, line {number}"
-                try:
+                with naming(where):
                     yield _row(where, _parsed(line))
-                except UsageError as error:
-                    raise UsageError(f"{where}: {error}") from error
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from error
 
 
 def _parsed(line: str) -> dict[str, Any]:

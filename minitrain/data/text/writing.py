@@ -7,9 +7,8 @@ from typing import BinaryIO
 import numpy as np
 
 from minitrain.data.text.corpus import kind_of
-from minitrain.data.text.from_rows import naming_the_line
 from minitrain.data.text.from_text import tokens_of_text
-from minitrain.data.text.jsonl import read_rows
+from minitrain.data.text.jsonl import naming, read_rows
 from minitrain.data.text.masking import tokens_of
 from minitrain.data.text.text_data import largest_token
 from minitrain.data.text.tokenizing import Tokenizer
@@ -38,7 +37,7 @@ def write_tokens(files: list[Path], tokenizer: Tokenizer, vocabulary: int, out: 
 
 def _tokens_of_rows(files: list[Path], tokenizer: Tokenizer) -> Iterator[Array]:
     for row in (row for path in files for row in read_rows(path)):
-        with naming_the_line(row):
+        with naming(row.where):
             if row.prompt != "":
                 raise UsageError(
                     "a file of tokens cannot mark the answers; give this file to --data as it is"
