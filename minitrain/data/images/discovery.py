@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minitrain.data.folders import is_run_folder
+from minitrain.data.folders import listing
 from minitrain.data.images.families import Member, looks_like_data, plain_words, read_family, without_copies
 from minitrain.data.images.readers import archives, label_tables, pictures
 from minitrain.data.images.readers.formats import NOT_PIXELS, format_of, has_rows_of_numbers
@@ -73,11 +73,10 @@ def _joined(sets: list[Found]) -> list[Found]:
 
 
 def _listing(folder: Path) -> tuple[list[str], list[Path]]:
-    """The names of the files, and the subfolders. A folder that may not be listed counts as empty."""
-    _, folders, files = next(os.walk(folder), (None, [], []))
-    visible = [folder / name for name in sorted(folders) if not is_hidden(name)]
-    visible = [inner for inner in visible if not is_run_folder(inner)]
-    return [name for name in sorted(files) if not is_hidden(name)], visible
+    try:
+        return listing(folder)
+    except OSError:  # In the search for data, a folder that may not be listed counts as empty.
+        return [], []
 
 
 def _members_in(folder: Path) -> list[Member]:

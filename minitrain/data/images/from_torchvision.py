@@ -1,7 +1,6 @@
 """`torchvision:CLASS`: copy one of torchvision's classification data sets into the cache."""
 
 import inspect
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -9,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minitrain.data.folders import cache_folder, data_folders
+from minitrain.data.folders import cache_folder, data_folders, files_under
 from minitrain.data.images.discovery import Found
-from minitrain.data.images.readers.formats import files_under
 from minitrain.data.images.readers.pictures import Picture, gather, picture_pixels
 from minitrain.data.images.readers.raw import Raw
 from minitrain.errors import UsageError, import_extra
@@ -20,7 +18,7 @@ from minitrain.errors import UsageError, import_extra
 def locate(class_name: str) -> Found:
     """Only the class knows which files it reads, so the cache watches all of the data folder."""
     root = data_folders()[0]
-    files = files_under(root, (os.path.realpath(cache_folder()),)) if root.is_dir() else []
+    files = files_under(root, (cache_folder().resolve(),)) if root.is_dir() else []
     return Found(root, files, lambda size: ("torchvision", _read(class_name, root, size)))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from minitrain.data.folders import is_run_folder, lies_inside
-from minitrain.data.split_names import HELD_OUT_SPLITS, SPLITS, is_hidden, meaning, plain_split, words
+from minitrain.data.folders import lies_inside, listing
+from minitrain.data.split_names import HELD_OUT_SPLITS, SPLITS, meaning, plain_split, words
 from minitrain.data.text.shakespeare import shakespeare
 from minitrain.errors import UsageError
 
@@ -118,13 +118,11 @@ def _files_in(path: Path) -> Iterator[tuple[Path, str | None]]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    entries = sorted(folder.iterdir(), key=lambda path: path.name)
-    return [
-        path
-        for path in entries
-        if not is_hidden(path.name) and not is_run_folder(path)
-        if not folder.resolve().is_relative_to(path.resolve())  # A link that leads back up.
-    ]
+    """Its files and subfolders by name, without any link that leads back up."""
+    names, folders = listing(folder)
+    entries = [folder / name for name in names]
+    entries += [inner for inner in folders if not folder.resolve().is_relative_to(inner.resolve())]
+    return sorted(entries)
 
 
 def _splits_of(entries: list[Path]) -> dict[Path, str | None]:

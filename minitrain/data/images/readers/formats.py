@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from minitrain.data.folders import is_run_folder
 from minitrain.data.images.limits import require_memory
 from minitrain.data.split_names import is_hidden
 from minitrain.errors import UsageError
@@ -31,18 +29,6 @@ _OTHER_FORMATS = {b"MATLAB ": "a MATLAB file", b"PAR1": "a Parquet file"}
 _HEAD_BYTES = 1 << 16
 CONVERT = "which minitrain does not read; 'Other formats' in docs/data.md shows how to convert it"
 NOT_PIXELS = "not a table with one image per row; if it labels image files, name their folder instead"
-
-
-def files_under(folder: str | Path, ancestors: tuple[str, ...] = ()) -> list[str]:
-    """Paths in sorted order, a folder's own files before those of its subfolders."""
-    real = os.path.realpath(folder)
-    if real in ancestors:  # A link that leads back up.
-        return []
-    with os.scandir(folder) as listing:
-        entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda e: e.name)
-    folders = [entry.path for entry in entries if entry.is_dir() and not is_run_folder(Path(entry))]
-    below = [path for inner in folders for path in files_under(inner, (*ancestors, real))]
-    return [entry.path for entry in entries if not entry.is_dir()] + below
 
 
 def zip_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:

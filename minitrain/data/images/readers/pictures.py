@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minitrain.data.folders import files_under
 from minitrain.data.images.limits import require_memory
 from minitrain.data.images.pixels import resized
-from minitrain.data.images.readers.formats import CONVERT, files_under, refuse_placeholder
+from minitrain.data.images.readers.formats import CONVERT, refuse_placeholder
 from minitrain.data.images.readers.raw import ROLES, Raw
 from minitrain.errors import UsageError
 
