@@ -18,10 +18,21 @@ _END_OF_WORD = re.compile(r"(?<=\w)\W")
 
 
 class Tokenizer(Protocol):
-    start_token: int | None  # What goes before every text, if anything does.
-    end_token: int | None  # What follows a finished text, if anything does.
-    stop_tokens: frozenset[int]  # Those at which sampling stops.
-    size: int  # One more than its largest token.
+    @property
+    def size(self) -> int:
+        """One more than its largest token."""
+
+    @property
+    def start_token(self) -> int | None:
+        """What goes before every text, if anything does."""
+
+    @property
+    def end_token(self) -> int | None:
+        """What follows a finished text, if anything does."""
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """Those at which sampling stops."""
 
     def encode(self, text: str) -> Array:
         """The text's own tokens: neither a start nor an end token is added."""
@@ -38,7 +49,7 @@ class Characters:
     def __init__(self, characters: str) -> None:
         self.characters, self.size = characters, len(characters)
         self.tokens = {character: token for token, character in enumerate(characters)}
-        self.start_token: int | None = None
+        self.start_token = None
         self.end_token = self.tokens.get(END)
         self.stop_tokens = frozenset(() if self.end_token is None else (self.end_token,))
 
