@@ -1,7 +1,8 @@
-"""The flags of `minitrain plan`, and which of them go together."""
+"""The flags of `minitrain plan`, which of them go together, and the settings that they make."""
 
 import argparse
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from minitrain.cli.common.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
@@ -10,29 +11,22 @@ from minitrain.errors import UsageError
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.plan.gpu.cluster import CLUSTERS
 from minitrain.plan.gpu.strategy import ATTENTION
-from minitrain.plan.planner import MOST_TENSOR_RANKS
+from minitrain.plan.planner import MOST_TENSOR_RANKS, fewest_ranks
+from minitrain.plan.shape import ModelShape, read_model_config, shape_of_config, shape_of_recipe
 from minitrain.recipes.blueprint import TEXT_RECIPES
-from minitrain.recipes.catalogue import RECIPES
-from minitrain.train.settings import CHOICES
+from minitrain.recipes.catalogue import RECIPES, recipe_settings
+from minitrain.train.settings import CHOICES, Settings
 from minitrain.validation import flag
 
 _SHAPE = ("layers", "heads", "width", "kv_heads", "ffn_width", "experts", "active_experts")
 _OF_IMAGES = ("image_size", "hidden", "arch")
-OF_A_RECIPE = (
-    "data",
-    "token_type",
-    *_OF_IMAGES,
-    *_SHAPE,
-    "context",
-    "bucket_size",
-    "dropout",
-    "recompute",
-    "lora_rank",
-)
-MESH = ("tp_size", "pp_size", "cp_size", "ep_size", "pipeline", "virtual_stages", "slices", "context_blocks")
-SETTINGS = ("precision", "optimizer", "momentum", "ema", "batch_size", "micro_batch_size", "exact")
+_OF_DATA = ("data", "token_type", "context")
+_OF_A_RECIPE = (*_OF_DATA, *_OF_IMAGES, *_SHAPE, "bucket_size", "dropout", "recompute", "lora_rank")
+_MESH = ("tp_size", "pp_size", "cp_size", "ep_size", "pipeline", "virtual_stages", "slices", "context_blocks")
+_SETTINGS = ("precision", "optimizer", "momentum", "ema", "batch_size", "micro_batch_size", "exact")
 _NOT_ON_GPUS = ("momentum", "ema", "exact", "lora_rank", "bucket_size", "slices", "context_blocks")
 _MOST_RANKS_ON_A_MESH, _MOST_RANKS = 10**6, 10**9
+_MOST_LAYERS = 1000
 _LARGEST = {
     **dict.fromkeys(("image_size", "experts", "pp_size", "context_blocks"), 1024),
     **dict.fromkeys(("tp_size", "slices"), MOST_TENSOR_RANKS),
@@ -40,7 +34,7 @@ _LARGEST = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = quantity(PREFIXES | {"b": 1e9}, "7.5e9 or 7.5B", least=1)
     model = parser.add_mutually_exclusive_group(required=True).add_argument
     model("--parameters", type=count, metavar="7.5e9", help="plan for any model of this size")
@@ -56,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a GPU cluster, in place of minitrain's own runs").add_argument
     add("--gpu", type=str.lower, choices=list(CLUSTERS))
     add("--attention", choices=ATTENTION, help="default: flash")
-    add("--sequence-parallel", action="store_true", default=None, help="also split what tensor ranks repeat")
+    add("--sequence-parallel", action="store_true", help="also split what tensor ranks repeat")
 
     add = parser.add_argument_group("as in training (with --parameters: fp32 and Adam)").add_argument
     add("--precision", choices=CHOICES["precision"])
@@ -66,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="B")
     add("--per-rank-batch-size", type=int, metavar="b")
     add("--micro-batch-size", type=int, metavar="M")
-    add("--exact", action="store_true", default=None)
+    add("--exact", action="store_true")
     add("--data", metavar="NAME|PATH", help="a named image set need not be on disk")
     add("--token-type", choices=TOKEN_TYPES)
     add("--image-size", type=int, metavar="N")
@@ -77,7 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(flag(name), type=int)
     add("--vocabulary", type=int, metavar="V", help="a language model's, in place of that of --data")
     add("--dropout", type=float, metavar="RATE")
-    add("--recompute", action="store_true", default=None)
+    add("--recompute", action="store_true")
 
     add = parser.add_argument_group("a mesh, with --recipe or --model").add_argument
     add("--tp-size", type=int, metavar="T")
@@ -88,12 +82,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--virtual-stages", type=int, metavar="V")
     add("--context-blocks", type=int, metavar="K")
     add("--slices", type=int, metavar="S")
-    add(
-        "--meshes",
-        action="store_true",
-        default=None,
-        help="try every mesh and ZeRO stage, and rank those that fit",
-    )
+    add("--meshes", action="store_true", help="try every mesh and ZeRO stage, and rank those that fit")
 
     add = parser.add_argument_group(
         "step time: without --gpu, give --bandwidth and one of the two rates"
@@ -114,7 +103,7 @@ def check_flags(given: dict[str, Any]) -> None:
         if name := next((name for name in names if name in given), None):
             raise UsageError(f"{flag(name)} {reason}")
 
-    on_a_mesh = given.keys() & {"meshes", "gpu", *MESH}
+    on_a_mesh = given.keys() & {"meshes", "gpu", *_MESH}
     most = _MOST_RANKS_ON_A_MESH if on_a_mesh else _MOST_RANKS
     if not all(1 <= ranks <= most for ranks in given.get("ranks", ())):
         raise UsageError(f"--ranks must be whole numbers from 1 to {most:,}")
@@ -130,9 +119,9 @@ def check_flags(given: dict[str, Any]) -> None:
     if "parameters" not in given:
         refuse(["units"], "goes with --parameters")
     else:
-        shaped = (*MESH, "meshes", "gpu", "timeline")
+        shaped = (*_MESH, "meshes", "gpu", "timeline")
         refuse(shaped, "needs the model's shape: --model, or such as --recipe gpt --layers 32 --width 4096")
-        refuse(OF_A_RECIPE, "goes with --recipe")
+        refuse(_OF_A_RECIPE, "goes with --recipe")
         if given.get("optimizer") == "muon":
             refuse(["optimizer"], "muon needs the model's shape, since only its hidden matrices get Muon")
         if not batches:
@@ -158,9 +147,8 @@ def check_flags(given: dict[str, Any]) -> None:
     if "gpu" in given:
         refuse(_NOT_ON_GPUS, "belongs to minitrain's own runs, and not with --gpu")
         refuse(("flops", "samples_per_second"), "is for --gpu to work out")
-        if given.get("precision", "bf16") not in ("bf16", "fp16") or "adam" not in given.get(
-            "optimizer", "adam"
-        ):
+        is_adam = "adam" in given.get("optimizer", "adam")
+        if not is_adam or given.get("precision", "bf16") not in ("bf16", "fp16"):
             raise UsageError("--gpu plans for Adam or AdamW, in bf16 or fp16")
     else:
         refuse(("attention", "sequence_parallel"), "goes with --gpu")
@@ -172,3 +160,29 @@ def check_flags(given: dict[str, Any]) -> None:
                 ["pipeline"], f"with --meshes must be one of {', '.join(SCHEDULES)}: a file is for one mesh"
             )
         refuse(["per_rank_batch_size"], "would give each mesh another batch; give --meshes a --batch-size")
+
+
+def settings_and_shape(given: dict[str, Any]) -> tuple[Settings, ModelShape | None]:
+    chosen = {name: given[name] for name in (*_OF_A_RECIPE, *_MESH, *_SETTINGS) if name in given}
+    if "model" in given:
+        shape = shape_of_config(read_model_config(given["model"]))
+        settings = recipe_settings(
+            "llama" if shape.is_llama else "gpt", **{"context": shape.context} | chosen
+        )
+        assert settings.context
+        shape = replace(shape, context=settings.context, positions=max(settings.context, shape.context))
+    else:
+        settings = recipe_settings(given.get("recipe", "mlp"), **chosen)
+        if settings.recipe not in TEXT_RECIPES:
+            return settings, None
+        shape = shape_of_recipe(settings, given.get("vocabulary"))
+    if shape.layers > _MOST_LAYERS:
+        raise UsageError(f"--layers must be at most {_MOST_LAYERS:,}")
+    return settings, replace(shape, dropout=settings.dropout > 0) if "dropout" in given else shape
+
+
+def require_groups(ranks: int, settings: Settings) -> None:
+    if ranks % fewest_ranks(settings):
+        sizes = {f"--{axis}-size": getattr(settings, f"{axis}_size") for axis in ("tp", "pp", "cp", "ep")}
+        mesh = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+        raise UsageError(f"{mesh} needs a multiple of {fewest_ranks(settings)} ranks, not {ranks}")

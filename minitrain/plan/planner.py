@@ -6,25 +6,18 @@ from dataclasses import dataclass, replace
 from minitrain.engine.placement import fitting_meshes, most_stages
 from minitrain.engine.scheduling import schedule_name
 from minitrain.meter import formulas
+from minitrain.plan.any_model import AnyModel
 from minitrain.plan.rank_share import ModelShares
 from minitrain.plan.rows import Row, in_whole_bytes, what_binds
 from minitrain.plan.simulator import Timeline
-from minitrain.plan.step_cost import MeshStepCost, Speeds, StepCost
+from minitrain.plan.speeds import Speeds
+from minitrain.plan.step_cost import StepCost
 from minitrain.plan.timed_schedule import TimedSchedule, timed_schedule
 from minitrain.train.batch_statistics import has_batch_statistics
-from minitrain.train.from_settings import make_optimizer
 from minitrain.train.settings import Settings
 
 MOST_TENSOR_RANKS = 1024
 _EVERY_COUNT_UP_TO = 1024
-
-
-@dataclass(frozen=True)
-class AnyModel:
-    """One of which only the size is known, and perhaps into how many equal units it is cut."""
-
-    parameters: int
-    units: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,11 +45,9 @@ class Planner:
         return sorted(rows, key=_merit)
 
     def timeline(self, row: Row) -> Timeline:
-        sizes = {"tp_size": "tensor", "pp_size": "pipeline", "cp_size": "context", "ep_size": "experts"}
-        mesh = {name: row["mesh"].get(axis, 1) for name, axis in sizes.items()}
-        settings = replace(self.settings, **mesh, micro_batch_size=row["micro_batch_size"])
-        if settings.tp_size != self.settings.tp_size:
-            settings = replace(settings, slices=settings.tp_size)
+        t, p = row["mesh"]["tensor"], row["mesh"]["pipeline"]
+        slices, size = self.settings.slices or t, row["micro_batch_size"]
+        settings = replace(self.settings, tp_size=t, pp_size=p, slices=slices, micro_batch_size=size)
         return self._on_mesh(row["ranks"], self._completed(settings, row["ranks"]), row["stage"]).timeline()
 
     def communication_bound_from(self, most_ranks: int) -> dict[str, int | None]:
@@ -65,9 +56,7 @@ class Planner:
         Rounds of micro-batches come and go as N grows, so there is no bisecting. Past 1,024, N doubles.
         """
         found: dict[str, int | None] = dict.fromkeys(formulas.SHARDED)
-        replica = (
-            self.settings.tp_size * self.settings.pp_size * self.settings.cp_size * self.settings.ep_size
-        )
+        replica = fewest_ranks(self.settings)
         ranks = replica if replica == 1 else 0
         while ranks < most_ranks and None in found.values():
             ranks = ranks + replica if ranks < _EVERY_COUNT_UP_TO else min(2 * ranks, most_ranks)
@@ -97,11 +86,11 @@ class Planner:
             settings = replace(settings, micro_batch_size=-(-settings.batch_size // replicas))
         return settings
 
-    def _on_mesh(self, ranks: int, settings: Settings, stage: str) -> MeshStepCost:
+    def _on_mesh(self, ranks: int, settings: Settings, stage: str) -> StepCost:
         assert isinstance(self.model, ModelShares)
         schedule = schedule_of(settings)
         stages = self.model.on(settings.tp_size, tuple(schedule.stage_ranks), settings.slice_count)
-        return MeshStepCost(settings, ranks, stage, self.speeds, stages, schedule, self.model.outline.shape)
+        return StepCost(settings, ranks, stage, self.speeds, stages, schedule, self.model.outline.shape)
 
     def _row(self, ranks: int, settings: Settings, stage: str) -> Row:
         settings = self._completed(settings, ranks)
@@ -112,9 +101,7 @@ class Planner:
             row["virtual_stages"] = len(schedule_of(settings).stage_ranks) // settings.pp_size
             growing = row["model_state_bytes"]
         else:
-            arrays = len(make_optimizer(settings).state_names) + bool(settings.ema)
-            work = formulas.Workload(self.model.parameters, ranks, settings.precision, arrays)
-            row |= StepCost(settings, ranks, stage, self.speeds).without_mesh(work, self.model.units)
+            row |= self.model.row(settings, ranks, stage, self.speeds)
             growing = row["needed_bytes"]  # So many units of a larger model are larger too.
         if self.memory is not None:
             row["fits"] = row["needed_bytes"] <= self.memory
@@ -124,6 +111,10 @@ class Planner:
             if shape := self.model.outline.shape:
                 row["tokens_per_second"] = settings.batch_size * shape.context / row["step_seconds"]
         return in_whole_bytes(row)
+
+
+def fewest_ranks(settings: Settings) -> int:
+    return settings.tp_size * settings.pp_size * settings.cp_size * settings.ep_size
 
 
 def schedule_of(settings: Settings) -> TimedSchedule:

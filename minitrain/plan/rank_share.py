@@ -105,11 +105,8 @@ class ModelShares:
             given = sum(links[-1].footprint.output.values())
             experts = [share.experts for share in links if share.experts]
             own = [*trained[number], *(p for link in experts for p in link.parameters if not p.frozen)]
-            whole = [
-                p
-                for p in own
-                if isinstance(p, SplitParameter) and not self._rules[p.name].optimizer.elementwise
-            ]
+            split = [p for p in own if isinstance(p, SplitParameter)]
+            whole = sum(p.size for p in split if not self._rules[p.name].optimizer.elementwise)
             found.append(
                 StageShare(
                     units=[self._workload([share.link for share in unit]) for unit in units],
@@ -128,10 +125,7 @@ class ModelShares:
                     scratch_bytes=max(share.scratch_bytes for share in links),
                     attentions=sum(share.attends for share in links),
                     tied=sum(p.size * (holders[p] - 1) for p in trained[number]),
-                    gathered_bytes=3
-                    * (tp_size - 1)
-                    * settings.master_dtype.itemsize
-                    * sum(p.size for p in whole),
+                    gathered_bytes=3 * (tp_size - 1) * settings.master_dtype.itemsize * whole,
                 )
             )
         return found

@@ -1,10 +1,32 @@
-"""A row of the planner's output: one ZeRO stage on one mesh. docs/planner.md lists the keys."""
+"""The planner's output. A row is one ZeRO stage on one mesh, and docs/planner.md lists its keys."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+from minitrain.plan.simulator import Timeline
 
 Row = dict[str, Any]
 
 _WORTH_NAMING = 0.1  # Of a step.
+
+
+@dataclass(frozen=True)
+class Plan:
+    title: str
+    groups: list[list[Row]]  # One for each number of ranks.
+    timeline: Callable[[], Timeline]  # Of the first row.
+    notes: list[str]
+
+
+def memory_row(state: dict[str, float], transient: float | None) -> Row:
+    total = sum(state.values())
+    buffers = {} if transient is None else {"transient": transient, "peak": total + transient}
+    return {
+        "model_state_bytes": total,
+        "memory_bytes": state | buffers,
+        "needed_bytes": total + (transient or 0),
+    }
 
 
 def what_binds(row: Row) -> str:
