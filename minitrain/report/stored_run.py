@@ -99,6 +99,8 @@ def read_run(folder: Path) -> StoredRun:
     # A resumed run leaves the earlier job's trace, perhaps of another ZeRO stage, until it writes its own.
     has_trace = finished and config.get("trace") and (folder / run_folder.TRACE).exists()
     trace = run_folder.read_json(folder / run_folder.TRACE) if has_trace else None
+    steps = run_folder.read_records(folder / run_folder.METRICS)
+    evaluations = run_folder.read_records(folder / run_folder.EVALUATIONS)
     reading = run_folder.CONFIG
     try:
         layout = ModelMap.from_config(config) if "placement" in config else None
@@ -109,25 +111,24 @@ def read_run(folder: Path) -> StoredRun:
         if traced and layout and layout.is_mesh:
             traced = on_mesh(traced, layout.tensor, layout.pipeline)
         reading = run_folder.METRICS
-        loads = _expert_loads(folder / reading)
+        loads = _expert_loads(steps)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{folder / reading} is damaged: {error!r}") from error
     metrics = config.get("metrics", {})  # Older folders name none, and have accuracy alone.
     if not isinstance(metrics, dict):
         raise UsageError(f"{folder / run_folder.CONFIG} is damaged: its metrics are not listed by name")
     names = ["loss", "accuracy", *metrics]
-    training, test = (_curves(folder / name, names) for name in (run_folder.METRICS, run_folder.EVALUATIONS))
+    training, test = _curves(steps, names), _curves(evaluations, names)
     return StoredRun(folder, config, summary, training, test, costs, traced, layout, loads)
 
 
-def _curves(path: Path, names: list[str]) -> dict[str, Points]:
-    records = run_folder.read_records(path)
+def _curves(records: list[dict[str, Any]], names: list[str]) -> dict[str, Points]:
     return {name: [(r["step"], number(r.get(name))) for r in records] for name in names}
 
 
-def _expert_loads(path: Path) -> dict[str, Array]:
+def _expert_loads(records: list[dict[str, Any]]) -> dict[str, Array]:
     rows: dict[str, list[list[float]]] = {}
-    for record in run_folder.read_records(path):
+    for record in records:
         for mixture, tokens in record.get("expert_load", {}).items():
             rows.setdefault(mixture, []).append([record["step"], *tokens])
     return {mixture: np.array(load, np.int64) for mixture, load in rows.items()}

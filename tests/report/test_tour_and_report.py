@@ -269,3 +269,10 @@ def test_a_damaged_folder_gets_one_message(changes, copy_run, capsys):
     assert main(["report", copy_run("broken", **changes)]) == 2
     err = capsys.readouterr().err
     assert "broken" in err and err.count("\n") == 1 and not Path("broken/report.html").exists()
+
+
+def test_a_damaged_line_of_the_log_is_named_once(copy_run, capsys):
+    log = Path(copy_run("broken"), "metrics.jsonl")
+    log.write_text("cut short\n" + log.read_text())
+    assert main(["report", "broken"]) == 2
+    assert capsys.readouterr().err == f"minitrain: error: {log} is damaged at line 1\n"
