@@ -43,7 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.ranks < 1 or (args.steps is not None and args.steps < 1):
         raise UsageError("--ranks and --steps must be at least 1")
-    tour = TOURS[args.recipe](args.ranks, args.steps, args.hidden)
+    if args.hidden and args.recipe != "mlp":
+        raise UsageError(f"--hidden does not apply to the {args.recipe} recipe")
+    given = {name: value for name in ("steps", "hidden") if (value := getattr(args, name))}
+    tour = TOURS[args.recipe](args.ranks, **given)
     _require_memory_for(max(stop.ranks for stop in tour.stops), args.recipe)
     find_mpirun()
     folder = _prepare_folder(None if args.out is None else named_folder(args.out), args.overwrite)

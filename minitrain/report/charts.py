@@ -149,16 +149,9 @@ def draw_timeline(axes: Axes, step: TracedStep, milliseconds: float) -> None:
             )
     for (rank, in_background, activity), intervals in bars.items():
         top = rank - 0.4 + height * in_background
-        if activity in WITHIN_PASSES:  # These lie within the passes, which should still show.
-            axes.broken_barh(
-                intervals,
-                (top + height * 0.7, height * 0.3),
-                facecolor=COLOURS[activity],
-                linewidth=0,
-                zorder=2,
-            )
-        else:
-            axes.broken_barh(intervals, (top, height), facecolor=COLOURS[activity], linewidth=0)
+        is_inner = activity in WITHIN_PASSES  # These lie within the passes, which should still show.
+        band = (top + height * 0.7, height * 0.3) if is_inner else (top, height)
+        axes.broken_barh(intervals, band, facecolor=COLOURS[activity], linewidth=0, zorder=1 + is_inner)
     if any(span.activity == BUBBLE for span in step.spans):
         _number_passes(axes, step, milliseconds)
     axes.set(xlim=(0, milliseconds or 1), ylim=(len(ranks) - 0.5, -0.5), xlabel="ms")

@@ -19,53 +19,27 @@ class PipelineStage:
     pipeline_rank: int
 
 
-@dataclass(frozen=True)
 class ModelMap:
-    data: int
-    tensor: int
-    pipeline: int
-    context: int
-    experts: int
-    stages: list[PipelineStage]
-    replicated: str
-    window: int | None
-    expert_count: int | None
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "ModelMap":
+    def __init__(self, config: dict[str, Any]) -> None:
         mesh, placement = {"context": 1, "experts": 1} | config["mesh"], config["placement"]
-        stages = [
+        sizes = {axis: int(mesh[axis]) for axis in ("data", "tensor", "pipeline", "context", "experts")}
+        self.data, self.tensor, self.pipeline, self.context, self.experts = sizes.values()
+        self.label = mesh_label(sizes)
+        self.is_mesh = self.tensor * self.pipeline * self.context * self.experts > 1
+        self.ranks_per_stage = self.data * self.context * self.tensor
+        self.stages = [
             PipelineStage(str(layer_range(s["layers"])), int(s["parameters"]), int(s.get("rank", number)))
             for number, s in enumerate(placement["stages"])
         ]
-        sizes = {axis: int(mesh[axis]) for axis in ("data", "tensor", "pipeline", "context", "experts")}
-        window, count = (int(config.get(name) or 0) or None for name in ("context", "experts"))
-        layout = cls(
-            **sizes, stages=stages, replicated=replicated_names(placement), window=window, expert_count=count
-        )
+        self.parameters = sum(stage.parameters for stage in self.stages)
+        self.replicated = replicated_names(placement)
+        self.window, self.expert_count = int(config.get("context") or 0), int(config.get("experts") or 0)
         if (
-            min(layout.parameters, *sizes.values()) < 1
-            or layout.ranks_per_stage * layout.pipeline != config["ranks"]
-            or len({stage.pipeline_rank for stage in stages}) != layout.pipeline
+            min(self.parameters, *sizes.values()) < 1
+            or self.ranks_per_stage * self.pipeline != config["ranks"]
+            or len({stage.pipeline_rank for stage in self.stages}) != self.pipeline
         ):
             raise ValueError("the mesh does not match the ranks")
-        return layout
-
-    @property
-    def ranks_per_stage(self) -> int:
-        return self.data * self.context * self.tensor
-
-    @property
-    def parameters(self) -> int:
-        return sum(stage.parameters for stage in self.stages)
-
-    @property
-    def is_mesh(self) -> bool:
-        return self.tensor * self.pipeline * self.context * self.experts > 1
-
-    @property
-    def label(self) -> str:
-        return mesh_label(vars(self))
 
     def ranks_of(self, stage: int, tensor_rank: int) -> range:
         """Those that hold one part of the model."""
@@ -76,6 +50,5 @@ class ModelMap:
         return token_ranges(rank // self.tensor % self.context, self.context, self.window)
 
     def experts_of(self, rank: int) -> str:
-        return expert_range(
-            rank // (self.tensor * self.context) % self.experts, self.experts, self.expert_count
-        )
+        expert_rank = rank // (self.tensor * self.context) % self.experts
+        return expert_range(expert_rank, self.experts, self.expert_count)

@@ -60,7 +60,7 @@ def render(runs: Sequence[StoredRun]) -> str:
     costs = [run.costs for run in runs if run.costs]
     any_mesh = any(run.layout and run.layout.is_mesh for run in runs)
     used_groups = {name for cost in costs for name in cost.sent_by_group}
-    has_ring = "context" in used_groups
+    on_a_mesh = ["all_to_all", "send_receive"] if any_mesh else []
     hashes = Counter(run.weights_hash for run in runs if run.weights_hash)
     metrics = list(dict.fromkeys(name for run in runs for name in run.metrics))
     page = _template().render(
@@ -93,11 +93,7 @@ def render(runs: Sequence[StoredRun]) -> str:
         most_ranks_drawn=charts.MOST_RANKS_DRAWN,
         kinds=KINDS,
         model_state=MODEL_STATE,
-        collectives=(
-            *COLLECTIVES,
-            *(("all_to_all", "send_receive") if any_mesh else ()),
-            *["shift"] * has_ring,
-        ),
+        collectives=(*COLLECTIVES, *on_a_mesh, *["shift"] * ("context" in used_groups)),
         activities=activities(run.layout for run in runs),
     )
     return page.encode(errors="backslashreplace").decode()  # A file's name need not be valid Unicode.

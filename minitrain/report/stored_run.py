@@ -21,32 +21,34 @@ Traffic = dict[str, dict[str, float]]  # By name, the mean "calls", "bytes_sent"
 _TRAFFIC = ("calls", "bytes_sent", "seconds")
 
 
-@dataclass(frozen=True)
 class Costs:
     """Bytes per rank: the most that any rank measured, and what the ZeRO stage's formula gives."""
 
-    # The kinds of model state, "transient", "peak" and, if not old, those with activations.
-    memory: dict[str, float]
-    memory_formula: dict[str, float]
-    recomputed: float  # NaN if it is not known.
-    process_peak: float
-    sent: float
-    rounds: int
-    formula_by_group: dict[str, float]  # For the groups that have one.
-    sent_by_group: dict[str, float]
-    state_by_rank: list[float]
-    most_in_flight: list[float]  # By rank.
-    other_sent: float
-    traffic: Traffic  # By collective.
-    traffic_by_group: Traffic
+    def __init__(self, summary: dict[str, Any]) -> None:
+        stage, work = summary["stage"], formulas.Workload(**summary["workload"])
+        self.memory = {
+            kind: max(float(rank[kind]) for rank in summary["memory_bytes"])
+            for kind in (*MODEL_STATE, "transient", "peak", "activations", "peak_with_activations")
+            if "activations" not in kind or kind in summary["memory_bytes"][0]  # Older folders lack those.
+        }
+        self.memory_formula = formulas.model_state_bytes(stage, work)
+        self.state = sum(self.memory[kind] for kind in MODEL_STATE)
+        self.state_by_rank = [float(size) for size in summary["model_state_bytes"]]
+        self.recomputed = max(map(number, summary.get("recomputed_bytes", [None])))  # NaN if it is not known.
+        self.process_peak = max(map(float, summary["peak_rss_bytes"]))
+        self.rounds = int(work.rounds)
+        self.most_in_flight = [float(count) for count in summary.get("most_in_flight", [])]  # By rank.
 
-    @property
-    def state(self) -> float:
-        return sum(self.memory[kind] for kind in MODEL_STATE)
-
-    @property
-    def sent_by_collective(self) -> dict[str, float]:
-        return {name: traffic["bytes_sent"] for name, traffic in self.traffic.items()}
+        self.sent = max(map(float, summary["bytes_sent_per_step"]))
+        self.other_sent = max(map(float, summary["other_bytes_per_step"]))
+        by_group = summary.get("bytes_sent_by_group", [{"data": self.sent}])
+        self.sent_by_group = {group: max(float(rank[group]) for rank in by_group) for group in by_group[0]}
+        self.formula_by_group = {group: number(n) for group, n in summary.get("formula_by_group", {}).items()}
+        self.formula_by_group["data"] = formulas.bytes_sent_per_step(stage, work)
+        self.formula_by_group["expert_replicas"] = formulas.expert_replica_bytes(stage, work)
+        self.traffic = _most_traffic(summary["traffic_per_step"])  # By collective.
+        self.sent_by_collective = {name: traffic["bytes_sent"] for name, traffic in self.traffic.items()}
+        self.traffic_by_group = _most_traffic([_totals(rank) for rank in summary.get("traffic_by_group", [])])
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,9 @@ def read_run(folder: Path) -> StoredRun:
     evaluations = run_folder.read_records(folder / run_folder.EVALUATIONS)
     reading = run_folder.CONFIG
     try:
-        layout = ModelMap.from_config(config) if "placement" in config else None
+        layout = ModelMap(config) if "placement" in config else None
         reading = run_folder.SUMMARY
-        costs = _costs(summary) if "memory_bytes" in summary else None
+        costs = Costs(summary) if "memory_bytes" in summary else None
         reading = run_folder.TRACE
         traced = typical_step(trace["traceEvents"]) if trace else None
         if traced and layout and layout.is_mesh:
@@ -134,41 +136,12 @@ def _expert_loads(records: list[dict[str, Any]]) -> dict[str, Array]:
     return {mixture: np.array(load, np.int64) for mixture, load in rows.items()}
 
 
-def _costs(summary: dict[str, Any]) -> Costs:
-    def most(name: str) -> float:
-        return max(map(float, summary[name]))
-
-    stage, work = summary["stage"], formulas.Workload(**summary["workload"])
-    by_group = summary.get("bytes_sent_by_group", [{"data": most("bytes_sent_per_step")}])
-    groups = [
-        {
-            group: {key: sum(t[key] for t in calls.values()) for key in _TRAFFIC}
-            for group, calls in rank.items()
-        }
-        for rank in summary.get("traffic_by_group", [])
-    ]
-    by_formula = {group: number(size) for group, size in summary.get("formula_by_group", {}).items()}
-    by_formula["data"] = formulas.bytes_sent_per_step(stage, work)
-    by_formula["expert_replicas"] = formulas.expert_replica_bytes(stage, work)
-    return Costs(
-        memory={
-            kind: max(float(rank[kind]) for rank in summary["memory_bytes"])
-            for kind in (*MODEL_STATE, "transient", "peak", "activations", "peak_with_activations")
-            if "activations" not in kind or kind in summary["memory_bytes"][0]
-        },
-        memory_formula=formulas.model_state_bytes(stage, work),
-        recomputed=max(map(number, summary.get("recomputed_bytes", [None]))),
-        process_peak=most("peak_rss_bytes"),
-        sent=most("bytes_sent_per_step"),
-        rounds=int(work.rounds),
-        formula_by_group=by_formula,
-        other_sent=most("other_bytes_per_step"),
-        sent_by_group={group: max(float(rank[group]) for rank in by_group) for group in by_group[0]},
-        state_by_rank=[float(size) for size in summary["model_state_bytes"]],
-        most_in_flight=[float(count) for count in summary.get("most_in_flight", [])],
-        traffic=_most_traffic(summary["traffic_per_step"]),
-        traffic_by_group=_most_traffic(groups),
-    )
+def _totals(by_group: dict[str, Traffic]) -> Traffic:
+    """For each group, over its collectives."""
+    return {
+        group: {key: sum(t[key] for t in calls.values()) for key in _TRAFFIC}
+        for group, calls in by_group.items()
+    }
 
 
 def _most_traffic(by_rank: list[Traffic]) -> Traffic:

@@ -1,6 +1,7 @@
 """The tours: one training, spread over the ranks in several ways."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from minitrain.errors import UsageError
@@ -31,24 +32,21 @@ class Tour:
     all_stops: str
 
 
-def mlp_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> Tour:
-    hidden = hidden or _HIDDEN
+def mlp_tour(ranks: int, steps: int = 30, hidden: tuple[int, ...] = _HIDDEN) -> Tour:
     recipe_settings(hidden=hidden)  # Refuse bad widths before a folder is made.
-    flags = f"--data mnist-sample --hidden {','.join(map(str, hidden))} --lr {_LR} --steps {steps or 30}"
+    flags = f"--data mnist-sample --hidden {','.join(map(str, hidden))} --lr {_LR} --steps {steps}"
     stops = [Stop(stage, title, stage, ranks) for stage, title in _STAGES.items()]
-    return Tour("An MLP", "the MNIST sample", steps or 30, flags, stops, "All four runs")
+    return Tour("An MLP", "the MNIST sample", steps, flags, stops, "All four runs")
 
 
-def gpt_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> Tour:
+def gpt_tour(ranks: int, steps: int = 10) -> Tour:
     """A step has one micro-batch for each rank, so being exact costs DDP and ZeRO-3 no traffic."""
-    if hidden:
-        raise UsageError("--hidden does not apply to the gpt recipe")
     if not 2 <= ranks <= _MOST_GPT_RANKS:
         raise UsageError(
             f"the GPT's tour takes 2 to {_MOST_GPT_RANKS} ranks; `minitrain plan` shows any number"
         )
     heads = max(math.lcm(ranks, 2), 4)
-    flags = f"--recipe gpt --steps {steps or 10} --test-samples 48"
+    flags = f"--recipe gpt --steps {steps} --test-samples 48"
     if ranks != 4:
         flags += f" --layers {max(ranks, 4)} --heads {heads} --width {heads * _HEAD_WIDTH}"
         flags += f" --batch-size {ranks * _WINDOWS}"
@@ -60,19 +58,17 @@ def gpt_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> T
         Stop("pp", "Pipeline", "ddp", ranks, f"--pp-size {ranks}"),
         Stop("all", "All three", "zero3", 8, "--tp-size 2 --pp-size 2"),
     ]
-    return Tour("A GPT", "the bundled text", steps or 10, flags, stops, "All five runs")
+    return Tour("A GPT", "the bundled text", steps, flags, stops, "All five runs")
 
 
-def llama_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) -> Tour:
+def llama_tour(ranks: int, steps: int = 10) -> Tour:
     """A mixture of experts on long windows, and at the end all five kinds of parallelism at once."""
-    if hidden:
-        raise UsageError("--hidden does not apply to the llama recipe")
     if ranks not in (2, 4, 8):
         raise UsageError("the Llama's tour takes 2, 4 or 8 ranks; `minitrain plan` shows any number")
     flags = (
         f"--recipe llama --layers 2 --width 64 --heads 4 --kv-heads 2 --context 256 --experts {max(ranks, 4)}"
     )
-    flags += f" --batch-size {ranks} --steps {steps or 10} --test-samples 8"
+    flags += f" --batch-size {ranks} --steps {steps} --test-samples 8"
     flags += f" --exact --micro-batch-size 1 --slices 2 --context-blocks {ranks}"
     stops = [
         Stop("ddp", "DDP", "ddp", ranks),
@@ -80,7 +76,7 @@ def llama_tour(ranks: int, steps: int | None, hidden: tuple[int, ...] | None) ->
         Stop("ep", "Experts", "ddp", ranks, f"--ep-size {ranks}"),
         Stop("all", "All five", "zero3", 16, "--tp-size 2 --pp-size 2 --cp-size 2 --ep-size 2"),
     ]
-    return Tour("A Llama with experts", "the bundled text", steps or 10, flags, stops, "All four runs")
+    return Tour("A Llama with experts", "the bundled text", steps, flags, stops, "All four runs")
 
 
-TOURS = {"mlp": mlp_tour, "gpt": gpt_tour, "llama": llama_tour}
+TOURS: dict[str, Callable[..., Tour]] = {"mlp": mlp_tour, "gpt": gpt_tour, "llama": llama_tour}

@@ -77,7 +77,7 @@ def test_layers_names_stay_text(folder):
 
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_every_mesh_of_the_gpts_tour_fits_its_model(ranks, capsys):
-    tour = gpt_tour(ranks, None, None)
+    tour = gpt_tour(ranks)
     flags = tour.flags.replace("--steps 10 --test-samples 48", "--vocabulary 9")
     for stop in tour.stops[2:]:
         assert main(f"plan {flags} {stop.flags} --ranks {stop.ranks}".split()) == 0, capsys.readouterr().err
