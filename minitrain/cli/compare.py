@@ -13,12 +13,10 @@ from minitrain.compare.curves import read_curve
 from minitrain.compare.log_columns import columns_called
 from minitrain.compare.plot import require_plottable, save_aligned
 from minitrain.compare.settings_diff import differing_settings
-from minitrain.compare.tensor_diff import tensor_gaps
+from minitrain.compare.tensor_diff import tensor_differences
 from minitrain.compare.verdict import judge
 from minitrain.errors import UsageError
 from minitrain.runs.folder import CHECKPOINT
-
-_TENSORS_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,18 +73,20 @@ def run(args: argparse.Namespace) -> int:
     runs = [curve for curve in curves if curve.config]
     if settings := differing_settings(runs):
         rows = [(name, *map(_shown, values)) for name, values in settings.items()]
-        print(
-            "\n"
-            + tabulate(rows, ("settings that differ", *(run.name for run in runs)), disable_numparse=True)
-        )
+        header = "settings that differ", *(run.name for run in runs)
+        print("\n" + tabulate(rows, header, disable_numparse=True))
     elif len(runs) > 1:
         print("No setting differs.")
     agree = all(verdict.agrees for verdict in verdicts)
     for path, curve in zip(args.others, curves[1:], strict=True):
+        names = f"{curves[0].name} and {curve.name}"
         if (args.base / CHECKPOINT).is_file() and (path / CHECKPOINT).is_file():
-            _show_tensors(f"{curves[0].name} and {curve.name}", args.base / CHECKPOINT, path / CHECKPOINT)
+            try:
+                print(f"\n{names}: {tensor_differences(args.base / CHECKPOINT, path / CHECKPOINT)}")
+            except UsageError as error:  # The verdict is on the losses, and stands.
+                print(f"\n{names}: no tensors are compared, since {error}")
         if difference := recorded_difference(args.base, path):
-            print(f"\n{curves[0].name} and {curve.name}: {difference.verdict}")
+            print(f"\n{names}: {difference.verdict}")
             if difference.findings.first:
                 print(difference.findings)
                 agree &= not (difference.by_bits and difference.findings.largest_error > args.tolerance)
@@ -104,17 +104,6 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     if "loss" not in compiled.groupindex and (compiled.groupindex or compiled.groups not in (1, 2)):
         raise UsageError(r"--pattern needs a group named loss, as in '(?P<step>\d+) train (?P<loss>\S+)'")
     return compiled
-
-
-def _show_tensors(names: str, base: Path, other: Path) -> None:
-    try:
-        text, gaps = tensor_gaps(base, other)
-    except UsageError as error:  # The verdict is on the losses, and stands.
-        text, gaps = f"no tensors are compared, since {error}", []
-    print(f"\n{names}: {text}")
-    if gaps:
-        rows = [(gap.name, f"{gap.relative:.1e}", f"{gap.absolute:.1e}") for gap in gaps[:_TENSORS_SHOWN]]
-        print(tabulate(rows, ("tensors that differ most", "relative", "absolute"), disable_numparse=True))
 
 
 def _shown(value: Any) -> str:

@@ -1,27 +1,25 @@
 """Which tensors differ most between the checkpoints of two runs."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from tabulate import tabulate
 
 from minitrain.runs.stored_weights import CheckpointWeights
 
-
-@dataclass(frozen=True)
-class TensorGap:
-    name: str
-    relative: float  # The largest difference over the largest entry.
-    absolute: float
+_MOST_SHOWN = 5
 
 
-def tensor_gaps(base: Path, other: Path) -> tuple[str, list[TensorGap]]:
-    """A sentence on the two checkpoints, and the weights and buffers that differ, the worst first."""
+def tensor_differences(base: Path, other: Path) -> str:
+    """A sentence on the two checkpoints, and a table of the weights and buffers that differ most.
+
+    A tensor's relative difference is its largest difference over its largest entry.
+    """
     ours, theirs = CheckpointWeights(base), CheckpointWeights(other)
     steps = ours.step, theirs.step
     if steps[0] != steps[1]:
-        return f"their checkpoints are of steps {steps[0]:,} and {steps[1]:,}, so no tensors are compared", []
+        return f"their checkpoints are of steps {steps[0]:,} and {steps[1]:,}, so no tensors are compared"
     gaps, compared = [], 0
     for name in (name for name in ours if name in theirs):
         a, b = ours[name].astype(np.float64), theirs[name].astype(np.float64)
@@ -30,8 +28,11 @@ def tensor_gaps(base: Path, other: Path) -> tuple[str, list[TensorGap]]:
             finite = np.isfinite(a).all() and np.isfinite(b).all()
             absolute = float(np.abs(a - b).max()) if finite else math.inf
             relative = absolute / float(max(np.abs(a).max(), np.abs(b).max())) if finite else math.inf
-            gaps.append(TensorGap(name, relative, absolute))
+            gaps.append((name, relative, absolute))
     text = f"{len(gaps) or 'none'} of {compared} tensors differ at step {steps[0]:,}"
     if unmatched := len({*ours, *theirs}) - compared:
         text += f"; {unmatched} more are in one model only, or in another shape"
-    return text, sorted(gaps, key=lambda gap: -gap.relative)
+    worst = sorted(gaps, key=lambda gap: -gap[1])[:_MOST_SHOWN]
+    rows = [(name, f"{relative:.1e}", f"{absolute:.1e}") for name, relative, absolute in worst]
+    table = tabulate(rows, ("tensors that differ most", "relative", "absolute"), disable_numparse=True)
+    return f"{text}\n{table}" if gaps else text

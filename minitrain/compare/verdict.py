@@ -44,13 +44,9 @@ def judge(base: Curve, other: Curve, tolerance: float, steps_per_epoch: int | No
     if rounding:
         return Verdict(False, f"{rounding}{_condition(way)}; {_largest(way)}, so raise --tolerance", way)
     # Two losses that agree do not do so by chance, and bear out what was assumed.
-    if not way.assumed or same_rows or parting >= 2:
-        return Verdict(False, f"they part at {_place(way, step)}{_condition(way)}: {detail}", way)
-    return Verdict(
-        False,
-        f"no way to line them up agrees; the closest differs at {_place(way, step)}{_condition(way)}: {detail}",
-        way,
-    )
+    is_sure = not way.assumed or same_rows or parting >= 2
+    finding = "they part" if is_sure else "no way to line them up agrees; the closest differs"
+    return Verdict(False, f"{finding} at {_place(way, step)}{_condition(way)}: {detail}", way)
 
 
 def _agreeing(way: Alignment, tolerance: float) -> int:
