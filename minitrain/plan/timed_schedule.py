@@ -24,7 +24,7 @@ class TimedSchedule:
         self.ranks, self.stage_ranks = ranks, self._plan.stage_ranks
         self.has_weight_passes = self._plan.has_weight_passes
         self.held, self.seconds = cache(self._held), cache(self._seconds)
-        self.most_kept, self.awaiting_loss = cache(self._most_kept), cache(self._awaiting_loss)
+        self.most_kept = cache(self._most_kept)
         self._instructions = lru_cache(maxsize=4)(self._written)
 
     def timeline(self, micro_batches: int, times: Sequence[PassTimes]) -> Timeline:
@@ -54,17 +54,6 @@ class TimedSchedule:
             return [max(accumulate(changes[i.stage][i.kind] for i in own)) for own in lists]
 
         return [float(peak) for peak in self._extended(micro_batches, peaks)]
-
-    def _awaiting_loss(self, micro_batches: int) -> float:
-        """The most micro-batches that are between F and B in the last stage, and so have logits."""
-        last = len(self.stage_ranks) - 1
-
-        def most(lists: Instructions) -> float:
-            return most_held(
-                [i for i in lists[self.stage_ranks[last]] if i.stage == last and i.kind != WEIGHTS]
-            )
-
-        return float(self._extended(micro_batches, most))
 
     def _seconds(self, micro_batches: int, times: tuple[PassTimes, ...]) -> float:
         return float(self._extended(micro_batches, lambda lists: simulate(lists, times).seconds))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -56,9 +55,10 @@ class GpuStep:
         )
         by_pass = self._in_stage @ self._seconds.sum(axis=2)
         # A pass begins by receiving its input, or its output's gradient, and the rank waits for that.
-        crosses = np.diff(homes) != 0
-        by_pass[1:, 0] += crosses * self._message
-        by_pass[:-1, 1] += crosses * self._message
+        receives = np.zeros_like(by_pass)
+        receives[1:, 0] = receives[:-1, 1] = np.diff(homes) != 0
+        by_pass += receives * self._message
+        self._messages = np.bincount(homes, receives.sum(axis=1))  # By rank. It sends as many.
         self._times = tuple(map(PassTimes._make, by_pass.tolist()))
 
     @cached_property
@@ -80,7 +80,7 @@ class GpuStep:
     def row(self) -> Row:
         model, strategy, m = self.model, self.strategy, self.strategy.micro_batches
         by_rank = m * self._on_rank @ self._seconds.sum(axis=1)
-        receiving = m * self._message * self._messages()
+        receiving = m * self._message * self._messages
         busiest = (by_rank.sum(axis=1) + receiving).argmax()
         seconds = dict(zip(CAUSES, by_rank[busiest].tolist(), strict=True))
         seconds["pipeline"] = float(receiving[busiest])
@@ -176,13 +176,10 @@ class GpuStep:
 
     @cached_property
     def _message(self) -> float:
-        strategy, t = self.strategy, self.strategy.tp_size
-        sending = self.cluster.send_seconds(
-            self._stream_bytes, strategy.pp_size, strategy.ranks // strategy.pp_size
-        )
-        return sending + (
-            0 if strategy.sequence_parallel else self.cluster.ring_seconds(t * self._stream_bytes, t, 1)
-        )
+        strategy, t, p = self.strategy, self.strategy.tp_size, self.strategy.pp_size
+        sending = self.cluster.send_seconds(self._stream_bytes, p, strategy.ranks // p)
+        gather = 0 if strategy.sequence_parallel else self.cluster.ring_seconds(t * self._stream_bytes, t, 1)
+        return sending + gather
 
     @cached_property
     def _memory(self) -> dict[str, Array]:
@@ -199,15 +196,10 @@ class GpuStep:
         held = np.array(self.schedule.held(self.strategy.micro_batches))
         memory["activations"] = held * self._on_rank[:, 1] * pieces[1].kept + pieces[1].passing
         # The logits are gone after B, but the last stage of GPipe runs every F first.
-        memory["activations"][homes[-1]] += pieces[2].kept * self.schedule.awaiting_loss(
-            self.strategy.micro_batches
-        )
+        only_the_last = (*[(0, 0)] * (len(homes) - 1), (1, 0))
+        awaiting_loss = self.schedule.most_kept(self.strategy.micro_batches, only_the_last)
+        memory["activations"] += pieces[2].kept * np.array(awaiting_loss)
         return memory
-
-    def _messages(self) -> Array:
-        """By pipeline rank, how many it receives for one micro-batch. It sends as many."""
-        ends = [rank for pair in pairwise(self.schedule.stage_ranks) if pair[0] != pair[1] for rank in pair]
-        return np.bincount(np.array(ends, int), minlength=self.strategy.pp_size)
 
     def _sent(self) -> dict[str, float]:
         """Bytes in a step by group, each the most of any rank."""
@@ -215,7 +207,7 @@ class GpuStep:
         data = [sum(formulas.bytes_sent_per_step(stage, w) for w, _ in self._groups(p)) for p in self._pieces]
         sent = {
             "data": float((self._stored @ data).max()),
-            "pipeline": m * self._stream_bytes * float(self._messages().max()),
+            "pipeline": m * self._stream_bytes * float(self._messages.max()),
         }
         for group in ("tensor", "context", "experts"):
             sent[group] = m * float((self._on_rank @ [p.sent.get(group, 0) for p in self._pieces]).max())
