@@ -91,7 +91,8 @@ class RunFolder:
         if self._has_old_run:
             self._next_config = config
             return []
-        kept = {name: records_up_to(self.path / name, step) for name in (METRICS, EVALUATIONS)}
+        recorded = [FINGERPRINTS] if (self.path / FINGERPRINTS).exists() else []
+        kept = {name: records_up_to(self.path / name, step) for name in (METRICS, EVALUATIONS, *recorded)}
         if [record["step"] for record in kept[METRICS][0]] != list(range(1, step + 1)):
             raise UsageError(
                 f"{self.path / METRICS} does not hold steps 1 to {step}, where the checkpoint is"
@@ -104,32 +105,24 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
         for name, (_, text) in kept.items():
             with self.writing(name):
-                log = self._logs[name] = (self.path / name).open("a", encoding="utf-8", buffering=1)
+                log = self._log(name)
                 log.truncate(len(text))
                 if text and not text.endswith(b"\n"):
                     log.write("\n")
-        if (self.path / FINGERPRINTS).exists():
-            with self.writing(FINGERPRINTS):
-                os.truncate(self.path / FINGERPRINTS, len(records_up_to(self.path / FINGERPRINTS, step)[1]))
         if len(self._locks) == 1:
             self._lock(self.path / METRICS, os.O_RDWR)
         return kept[EVALUATIONS][0]
 
     def append(self, name: str, record: dict[str, Any]) -> None:
         with self.writing(name):
-            self._logs[name].write(to_json(record))
-
-    def append_fingerprints(self, line: dict[str, Any]) -> None:
-        with self.writing(FINGERPRINTS), (self.path / FINGERPRINTS).open("a", encoding="utf-8") as file:
-            file.write(to_json(line))
+            self._log(name).write(to_json(record))
 
     def sync_logs(self) -> None:
         """A checkpoint must never be ahead of the logs, nor go into another run's folder."""
         self._require_same_folder()
         for name in (METRICS, EVALUATIONS):
             with self.writing(name):
-                log = self._logs[name]
-                os.fsync(log.fileno())
+                os.fsync(self._logs[name].fileno())
 
     def write(self, name: str, value: dict[str, Any]) -> None:
         self._require_same_folder()
@@ -156,6 +149,11 @@ class RunFolder:
                 log.close()
         while self._locks:
             os.close(self._locks.pop())
+
+    def _log(self, name: str) -> IO[str]:
+        if name not in self._logs:
+            self._logs[name] = (self.path / name).open("a", encoding="utf-8", buffering=1)
+        return self._logs[name]
 
     def _lock(self, path: Path, mode: int) -> None:
         try:

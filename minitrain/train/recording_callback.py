@@ -2,6 +2,7 @@
 
 from minitrain.recording.entries import as_line
 from minitrain.recording.recorder import Recorder
+from minitrain.runs.folder import FINGERPRINTS
 from minitrain.runs.folder_writer import RunFolder
 from minitrain.train.callbacks import Callback, Record, Training
 
@@ -21,7 +22,7 @@ class RecordSteps(Callback):
         if record["step"] <= self._last_step:
             recording = self._recorder.stop()
             if self._folder:
-                self._folder.append_fingerprints(as_line(record["step"], recording))
+                self._folder.append(FINGERPRINTS, as_line(record["step"], recording))
 
     def close(self) -> None:
         self._recorder.abandon()

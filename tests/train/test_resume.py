@@ -154,6 +154,7 @@ REFUSALS = {
     "damaged config": (write("config.json", "{"), {}, "config.json is damaged"),
     "lost steps": (write("metrics.jsonl", '{"step": 1}\n'), {}, "does not hold steps 1 to 5"),
     "damaged log": (edit("metrics.jsonl", '{"step": 2', "?"), {}, "damaged at line 2"),
+    "damaged recording": (write("fingerprints.jsonl", '?\n{"step": 2}\n'), {}, "damaged at line 1"),
     "changed model": (nothing, {"width": 8}, "another model"),
     "changed data": (nothing, {"shift": 1}, "the data has changed"),
     "changed rate": (nothing, {"lr": 0.1}, "--lr is 0.05"),
