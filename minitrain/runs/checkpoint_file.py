@@ -6,7 +6,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,71 +26,46 @@ class _ForgivingFile(io.FileIO):
 
     def write(self, data: Any, /) -> int:
         given = left = memoryview(data).cast("B")
-        with self._noting_error():
+        try:
             while left and not self.error:
                 left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error
         return len(given)
 
     def truncate(self, size: int | None = None, /) -> int:
-        with self._noting_error():
-            return super().truncate(size)
-        return 0
-
-    @contextmanager
-    def _noting_error(self) -> Iterator[None]:
         try:
-            yield
+            return super().truncate(size)
         except OSError as error:
             self.error = self.error or error
-
-
-class _Writer:
-    def __init__(self, path: Path, size: int) -> None:
-        """`size` is the tensors' bytes. A disk that cannot take them is not filled up to find that out."""
-        import h5py
-
-        disk = shutil.disk_usage(path.parent)
-        if disk.total and disk.total - disk.used < size:
-            raise OSError(errno.ENOSPC, f"No space left on device for {size:,} bytes")
-        self._checksums: dict[str, int] = {}
-        self._stream = _ForgivingFile(path, "w+")
-        self._file = h5py.File(self._stream, "w", libver=("v110", "v110"))  # These checksum their metadata.
-
-    def write(self, name: str, tensor: Array) -> None:
-        self._file.create_dataset(name, data=tensor)
-        self._checksums[name] = zlib.crc32(tensor.data)
-        if self._stream.error:
-            raise self._stream.error
-
-    def commit(self, state: dict[str, Any]) -> None:
-        text = to_json(state | {"checksums": self._checksums}).encode()
-        self._file.create_dataset("state", data=np.frombuffer(text, np.uint8))
-        self._file.attrs["state_checksum"] = zlib.crc32(text)
-        self._file.attrs["format_version"] = FORMAT_VERSION
-        self._file.close()
-        self._stream.close()
-        if self._stream.error:
-            raise self._stream.error
-
-    def abandon(self) -> None:
-        for closable in (self._file, self._stream):
-            with suppress(Exception):  # The first failure is the one to report.
-                closable.close()
+            return 0
 
 
 def write_checkpoint(
     path: Path, tensors: Iterable[tuple[str, Array]], size: int, state: dict[str, Any]
 ) -> None:
     """`tensors` are taken one at a time, and have `size` bytes in all. A failure leaves `path` as it was."""
-    with replacing(path) as partial:
-        writer = _Writer(partial, size)
+    import h5py
+
+    with replacing(path) as partial, _ForgivingFile(partial, "w+") as stream:
+        disk = shutil.disk_usage(path.parent)
+        if disk.total and disk.total - disk.used < size:  # Rather than fill the disk to find that out.
+            raise OSError(errno.ENOSPC, f"No space left on device for {size:,} bytes")
         try:
-            for name, tensor in tensors:
-                writer.write(name, tensor)
-            writer.commit(state)
-        except BaseException:
-            writer.abandon()
-            raise
+            with h5py.File(stream, "w", libver=("v110", "v110")) as file:  # These checksum their metadata.
+                checksums = {}
+                for name, tensor in tensors:
+                    file.create_dataset(name, data=tensor)
+                    checksums[name] = zlib.crc32(tensor.data)
+                    if stream.error:
+                        raise stream.error
+                text = to_json(state | {"checksums": checksums}).encode()
+                file.create_dataset("state", data=np.frombuffer(text, np.uint8))
+                file.attrs["state_checksum"] = zlib.crc32(text)
+                file.attrs["format_version"] = FORMAT_VERSION
+        finally:
+            if stream.error:  # Closing writes too, and any complaint of HDF5's only follows from this.
+                raise stream.error
 
 
 class CheckpointReader:

@@ -48,12 +48,3 @@ def require_same_layers(saved: LayerSettings, model: nn.Layer, path: Path) -> No
                     f"{path} is from another model: {f'{name}.{key}'.lstrip('.')} is {saved[name][key]} there, "
                     f"but {value} here"
                 )
-
-
-def saved_layer_settings(state: dict[str, Any], model: nn.Layer) -> LayerSettings:
-    """From a checkpoint's state. Before version 0.2 only a recipe's run recorded anything: its --heads."""
-    if "layer_settings" in state:
-        return dict(state["layer_settings"])
-    settings = state.get("settings")
-    heads = settings.get("heads") if isinstance(settings, dict) else None
-    return {name: {"heads": heads} for name in model.named_layers() if heads}

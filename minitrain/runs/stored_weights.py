@@ -8,7 +8,7 @@ from minitrain.errors import UsageError
 from minitrain.nn.arrays import LazyWeights
 from minitrain.nn.lora import merged
 from minitrain.runs.checkpoint_file import CheckpointReader
-from minitrain.runs.layer_settings import require_same_layers, saved_layer_settings
+from minitrain.runs.layer_settings import require_same_layers
 
 
 class CheckpointWeights(LazyWeights):
@@ -37,5 +37,8 @@ class CheckpointWeights(LazyWeights):
         self.step = int(reader.state["position"]["step"])
         self.layer_settings = {name: own for name, own in layers.items() if name not in adapted}
         if model is not None:
-            saved = saved_layer_settings(reader.state, model)
-            require_same_layers({name: saved[name] for name in saved if name not in adapted}, model, path)
+            saved, settings = self.layer_settings, reader.state.get("settings")
+            # Before version 0.2 only a recipe's run recorded anything: its --heads.
+            if "layer_settings" not in reader.state and isinstance(settings, dict) and settings.get("heads"):
+                saved = {name: {"heads": settings["heads"]} for name in model.named_layers()}
+            require_same_layers(saved, model, path)
