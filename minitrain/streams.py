@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 _NO_READER = (errno.EPIPE, errno.EBADF, errno.ECONNRESET)
@@ -37,13 +37,9 @@ class ForgivingStream:
             if error.errno not in _NO_READER:
                 raise
             self.reader_left = True
-            discard(self._stream)
-
-
-def discard(stream: TextIO) -> None:
-    """Send the rest to /dev/null, or Python would complain again when it flushes at exit."""
-    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # A stream need not have a descriptor.
-        os.dup2(nowhere.fileno(), stream.fileno())
+            # Send the rest to /dev/null, or Python would complain again when it flushes at exit.
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # A stream need not have a descriptor.
+                os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
 def fill_closed_descriptors() -> None:
@@ -57,13 +53,11 @@ def fill_closed_descriptors() -> None:
 
 
 @contextmanager
-def surviving_closed_streams() -> Iterator[ForgivingStream]:
-    """In this block, or decorated function, printing cannot fail for want of a reader. Yields stdout."""
+def surviving_closed_streams(wrapper: type[ForgivingStream] = ForgivingStream) -> Iterator[ForgivingStream]:
+    """In this block printing cannot fail for want of a reader. Yields stdout."""
     fill_closed_descriptors()
-    stdout, stderr = ForgivingStream(sys.stdout), ForgivingStream(sys.stderr)
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(cast(TextIO, stdout)))
-        stack.enter_context(redirect_stderr(cast(TextIO, stderr)))
+    stdout, stderr = wrapper(sys.stdout), wrapper(sys.stderr)
+    with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
         try:
             yield stdout
         finally:

@@ -9,7 +9,6 @@ from minitrain import __version__
 from minitrain.cli.common.messages import command_output, print_failure
 from minitrain.cli.common.parser import Parser
 from minitrain.errors import RunError, UsageError
-from minitrain.streams import discard
 
 COMMANDS = {
     "tour": "train with DDP and ZeRO-1/2/3, and show memory, traffic, time and hash side by side",
@@ -52,9 +51,6 @@ def _run(argv: Sequence[str]) -> int:
         status = int(module.run(args))
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # From bytes that were written past the text stream.
-        discard(sys.stdout)
-        return 128 + signal.SIGPIPE
     except (UsageError, RunError, OSError) as error:
         return print_failure(error)
     except MemoryError as error:

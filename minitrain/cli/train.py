@@ -23,13 +23,7 @@ _MESH_SIZES = "tp_size", "pp_size", "cp_size"
 
 
 def main(stage: str, argv: Sequence[str] | None = None) -> int:
-    def train(world: "Communicator") -> int:
-        from minitrain.train.memory_check import explaining_memory_errors
-
-        with explaining_memory_errors():
-            return _train(stage, argv, world)
-
-    return run_on_ranks(train)
+    return run_on_ranks(lambda world: _train(stage, argv, world))
 
 
 def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int:
@@ -41,6 +35,7 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
     from minitrain.runs.folder import CHECKPOINT
     from minitrain.runs.folder_writer import named_folder
     from minitrain.train.guards import MissedTarget
+    from minitrain.train.memory_check import explaining_memory_errors
 
     parser = Parser(
         prog=f"python -m minitrain.{stage}", description=f"Train with {stage}, under mpirun or alone."
@@ -62,7 +57,8 @@ def _train(stage: str, argv: Sequence[str] | None, world: "Communicator") -> int
         restored = config if on_first_rank(world, (resume / CHECKPOINT).exists) else None
 
     try:
-        recipe_trainer(settings, config=restored).fit(out, overwrite=overwrite, resume=resume is not None)
+        with explaining_memory_errors():
+            recipe_trainer(settings, config=restored).fit(out, overwrite=overwrite, resume=resume is not None)
     except MissedTarget as missed:
         if world.rank == 0:
             print(f"minitrain: {missed}", file=sys.stderr)

@@ -4,9 +4,7 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO, cast
+from contextlib import AbstractContextManager
 
 from minitrain.errors import RunError, UsageWarning, explained, printable
 from minitrain.streams import ForgivingStream, surviving_closed_streams
@@ -15,44 +13,33 @@ from minitrain.streams import ForgivingStream, surviving_closed_streams
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
-def as_plain_text(text: str) -> str:
-    """A message with its control characters spelled out, line by line."""
-    return "\n".join(map(printable, text.split("\n")))
-
-
-class _PlainText:
-    """A stream that spells out escape codes, as from a file's name, so that a terminal does not obey them."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+class _PlainText(ForgivingStream):
+    """Also spells out escape codes, as from a file's name, so that a terminal does not obey them."""
 
     def write(self, text: str) -> int:
-        self._stream.write(_CONTROL.sub(lambda match: printable(match[0]), text))
+        super().write(_CONTROL.sub(lambda match: printable(match[0]), text))
         return len(text)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
-
-@contextmanager
-def command_output() -> Iterator[ForgivingStream]:
+def command_output() -> AbstractContextManager[ForgivingStream]:
     """Every command prints within this block. Yields stdout, which knows whether its reader has left."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     _warn_in_one_line()
-    with (
-        surviving_closed_streams() as stdout,
-        redirect_stdout(cast(TextIO, _PlainText(sys.stdout))),
-        redirect_stderr(cast(TextIO, _PlainText(sys.stderr))),
-    ):
-        yield stdout
+    return surviving_closed_streams(_PlainText)
 
 
-def print_failure(error: Exception, *, quiet: bool = False) -> int:
-    """Print a failure's one message and return its exit status."""
-    if not quiet:
-        print(f"minitrain: error: {as_plain_text(str(error))}", file=sys.stderr, flush=True)
-    return 1 if isinstance(explained(error) if isinstance(error, OSError) else error, RunError) else 2
+def message_and_status(error: Exception) -> tuple[str, int]:
+    """A failure's one message, with its control characters spelled out, and its exit status."""
+    message = "\n".join(map(printable, f"minitrain: error: {error}".split("\n")))
+    cause = explained(error) if isinstance(error, OSError) else error
+    return message, 1 if isinstance(cause, RunError) else 2
+
+
+def print_failure(error: Exception) -> int:
+    message, status = message_and_status(error)
+    print(message, file=sys.stderr, flush=True)
+    return status
 
 
 def _warn_in_one_line() -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from minitrain.cli.common.messages import as_plain_text, command_output, print_failure
+from minitrain.cli.common.messages import command_output, message_and_status, print_failure
 from minitrain.comm.supervision.signals import noting_signals
 from minitrain.errors import RunError, UsageError
 
@@ -43,14 +43,15 @@ def run_on_ranks(command: Callable[["Communicator"], int]) -> int:
         try:
             world = Communicator()
         except UsageError as error:
-            if rank_from_environment() != 0:
-                time.sleep(1)  # The launcher may end the job at the first exit, before rank 0 has spoken.
-            return print_failure(error, quiet=rank_from_environment() != 0)
+            if rank_from_environment() == 0:
+                return print_failure(error)
+            time.sleep(1)  # The launcher may end the job at the first exit, before rank 0 has spoken.
+            return 2
         try:
             interruption.arm()
             return command(world)
         except (UsageError, RunError, OSError) as error:
-            return _end(f"minitrain: error: {as_plain_text(str(error))}", print_failure(error, quiet=True))
+            return _end(*message_and_status(error))
         except KeyboardInterrupt:
             received = signal.Signals(interruption.number or signal.SIGINT)
             return _end(f"minitrain: stopped by {received.name}", 128 + received)
