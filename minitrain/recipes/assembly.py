@@ -8,7 +8,7 @@ from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_first_rank
 from minitrain.errors import UsageError
 from minitrain.recipes.catalogue import is_recipe_run, recipe_named
-from minitrain.recipes.recipe import Task
+from minitrain.recipes.task import Task
 from minitrain.runs.folder import CHECKPOINT, read_config
 from minitrain.train.settings import Settings
 from minitrain.train.trainer import Trainer

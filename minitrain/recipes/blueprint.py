@@ -14,7 +14,7 @@ from minitrain.interop.huggingface.reading import is_published, read_published
 from minitrain.interop.huggingface.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.rotary import Scaling
-from minitrain.runs.folder import CONFIG, read_config
+from minitrain.runs.folder import CONFIG, json_object, read_config
 from minitrain.validation import require
 
 TEXT_RECIPES = ("gpt", "llama")
@@ -75,8 +75,8 @@ class Blueprint:
 
     @classmethod
     def from_config(cls, config: dict[str, Any], where: object = CONFIG) -> "Blueprint":
-        sizes = {name: config.get(name) for name in _SIZES}
-        for name, size in sizes.items():
+        shape: dict[str, Any] = {name: config.get(name) for name in _SIZES}
+        for name, size in shape.items():
             if type(size) is not int or size < 1:
                 raise UsageError(f"{where} is damaged: its {name} must be a whole number above 0")
         match tokenizer := config.get("tokenizer"):
@@ -88,7 +88,6 @@ class Blueprint:
                 pass
             case _:
                 raise UsageError(f"{where} is damaged: its tokenizer does not describe the vocabulary")
-        shape = {name: config[name] for name in sizes}
         if config.get("recipe", "gpt") != "gpt":
             shape |= _of_llama(config, where)
         return cls(**shape, tokenizer=tokenizer)
@@ -139,12 +138,9 @@ def _of_llama(config: dict[str, Any], where: object) -> dict[str, Any]:
 
 def _of_export(path: Path) -> dict[str, Any]:
     metadata = metadata_of(path)
-    try:
-        described = json.loads(metadata.get("gpt", "null"))
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
-    if not isinstance(described, dict):
+    if "gpt" not in metadata:
         raise UsageError(
             f"{path} is no export of a gpt or llama run; for a model in Hugging Face's format, name its folder"
         )
+    described = json_object(metadata["gpt"], str(path))
     return described | ({"tokenizer": {"published": str(path)}} if TOKENIZER in metadata else {})

@@ -5,13 +5,14 @@ from typing import Any
 from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.recipes.blueprint import TEXT_RECIPES
-from minitrain.recipes.images import IMAGE_RECIPES
-from minitrain.recipes.recipe import Recipe
+from minitrain.recipes.images import IMAGE_RECIPES, ImageRecipe
 from minitrain.recipes.text import LLAMA_SHAPE, TextRecipe
 from minitrain.train import unused_settings
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
+# Each has default settings, and makes a Task: `task` from settings, and `task_of_run` from a config.json, without data.
+Recipe = ImageRecipe | TextRecipe
 RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, **{name: TextRecipe(name) for name in TEXT_RECIPES}}
 
 TEXT_SHAPE = ("layers", "heads", "width", "context", *LLAMA_SHAPE)

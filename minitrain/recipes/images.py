@@ -11,7 +11,7 @@ from minitrain.data import Preprocess
 from minitrain.errors import UsageError
 from minitrain.nn.losses import Loss
 from minitrain.recipes.load_once import load_everywhere
-from minitrain.recipes.recipe import Task
+from minitrain.recipes.task import Task
 from minitrain.train.settings import Settings
 
 
@@ -21,9 +21,10 @@ class ImageRecipe:
     defaults: dict[str, Any]
     preprocess: Preprocess = field(default_factory=Preprocess)
     loss: Loss = nn.cross_entropy
-    lr_batch_size: int | None = None
+    lr_batch_size: int | None = None  # If set, the default rate is for this batch size and scales with it.
 
     def task(self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None) -> Task:
+        """Collective: loads the data."""
         if settings.pack or settings.token_type:
             raise UsageError(f"--pack and --token-type are for text, not for the {settings.recipe} recipe")
         self.model((32, 32, 3), 10, settings)  # A bad --arch should not have to wait for a download.

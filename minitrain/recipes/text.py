@@ -16,7 +16,7 @@ from minitrain.interop.huggingface.hub import HUB, revision_of
 from minitrain.models.llama import llama_sizes
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.load_once import load_everywhere
-from minitrain.recipes.recipe import Task
+from minitrain.recipes.task import Task
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
@@ -47,6 +47,7 @@ class TextRecipe:
         return self.shape | _TRAINING
 
     def task(self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None) -> Task:
+        """Collective: loads the data. The `config` of a run to be restored stands in for its `init_from`."""
         if settings.image_size is not None:
             raise UsageError(f"--image-size does not apply to the {self.name} recipe")
         if settings.init_from and not settings.init_from.startswith(HUB):
@@ -64,8 +65,11 @@ class TextRecipe:
         if settings.eval_batch_size == Settings.eval_batch_size:
             fitting = max(_EVALUATION_VALUES // _values_per_window(blueprint), 1)
             settings = replace(settings, eval_batch_size=min(fitting, settings.eval_batch_size))
-        if comm.rank == 0:
-            _warn_without_test_set(text)
+        if comm.rank == 0 and not len(text.test):
+            warn(
+                "there is no test set: a tenth of the data is less than one window or row. "
+                "Give more data, a shorter --context, or --test-data"
+            )
         about = blueprint.config() | {
             "data_description": text.description,
             "data_fingerprint": text.fingerprint,
@@ -151,11 +155,3 @@ def _values_per_window(blueprint: Blueprint) -> int:
         16 * blueprint.width, 5 * (blueprint.ffn_width or 0)
     )
     return blueprint.context * (2 * blueprint.vocabulary + in_a_block)
-
-
-def _warn_without_test_set(text: Text) -> None:
-    if not len(text.test):
-        warn(
-            "there is no test set: a tenth of the data is less than one window or row. "
-            "Give more data, a shorter --context, or --test-data"
-        )
