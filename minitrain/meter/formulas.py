@@ -112,12 +112,10 @@ def ring_bytes(keys_and_values: float, blocks: int, precision: str, recompute: b
     return hops / blocks * keys_and_values * max(STORAGE_BYTES[precision], 4)
 
 
-def bubble_share(stages: int, rounds: int) -> float:
-    """How much of a step a pipeline of equal stages waits: it takes P − 1 passes to fill, and as many to drain."""
-    return (stages - 1) / (rounds + stages - 1)
-
-
 def ideal_bubble(schedule: str, ranks: int, virtual_stages: int, rounds: int) -> float | None:
-    """If F, B and W all take the same time. None for a schedule of one's own."""
+    """How much of a step a pipeline waits, if F, B and W all take the same time. None for a schedule of one's own.
+
+    It takes P − 1 passes to fill, and as many to drain. Some schedules make those passes shorter.
+    """
     shorter = {"gpipe": 1, "1f1b": 1, "interleaved": virtual_stages, "zb-h1": 3}.get(schedule)
-    return None if shorter is None else bubble_share(ranks, rounds * shorter)
+    return None if shorter is None else (ranks - 1) / (rounds * shorter + ranks - 1)

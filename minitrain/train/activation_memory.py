@@ -1,7 +1,9 @@
 """What one rank of a mesh will keep for backward. The check before a run and the planner both ask here."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from typing import cast
 
 import numpy as np
@@ -12,8 +14,11 @@ from minitrain.engine.grouping import ChainLink, chain_of
 from minitrain.engine.placement import place
 from minitrain.engine.scheduling import PipelinePlan
 from minitrain.engine.split_window import SplitWindow, has_tokens
-from minitrain.meter.activations import Footprint, footprints
-from minitrain.nn.arrays import Array, DType
+from minitrain.meter.activations import Buffers, Footprint
+from minitrain.meter.meter import owner_of
+from minitrain.nn.arrays import Array, DType, arrays_in
+from minitrain.nn.kernels.half import is_half
+from minitrain.nn.mixed_precision import with_storage
 from minitrain.parallel.schedules import most_held
 from minitrain.parallel.slicing import Slicing
 from minitrain.train.settings import Settings
@@ -45,13 +50,30 @@ def split_chain(model: nn.Layer, slices: int, tp_size: int) -> list[ChainLink]:
 
 def footprints_by_name(
     links: list[ChainLink],
-    example: Array,
+    x: Array,
     dtype: DType,
     elements: Callable[[Array], float] = np.size,
     context: nn.Context | None = None,
 ) -> dict[str, Footprint]:
-    found = footprints((link.layer for link in links), example, dtype, elements, context)
-    return dict(zip((link.name for link in links), found, strict=True))
+    """Run one example `x` through copies of the layers, with activations stored as `dtype`."""
+    numbers, known, found = count(), dict[int, int](), {}
+
+    def buffers(value: object) -> Buffers:
+        sizes: Buffers = {}
+        for array in arrays_in(value):
+            if array.ndim > 1:  # A vector is a statistic of the whole micro-batch, and does not grow with it.
+                owner = owner_of(array)
+                sizes[known.setdefault(id(owner), next(numbers))] = elements(owner) * owner.itemsize
+        return sizes
+
+    for link in links:
+        with np.errstate(all="ignore"):
+            y, cache = with_storage(_with_zeros(link.layer, dtype), dtype).forward(x, context or nn.Context())
+        found[link.name] = Footprint(buffers(x), buffers(cache), buffers(y))
+        # Only y lives on, and the others' ids may be used again.
+        known = {key: known[key] for array in arrays_in(y) if (key := id(owner_of(array))) in known}
+        x = y
+    return found
 
 
 def share_of_window(example: Array, settings: Settings) -> tuple[Array, nn.Context]:
@@ -67,3 +89,12 @@ def in_flight(settings: Settings, rounds: int) -> list[float]:
     """By pipeline rank: the most micro-batches whose activations it holds in a step of so many `rounds`."""
     plan = PipelinePlan(settings.pipeline, settings.pp_size, settings.virtual_stages)
     return [most_held(own) for own in plan.instructions(rounds)]
+
+
+def _with_zeros(layer: nn.Layer, dtype: DType) -> nn.Layer:
+    """A copy whose weights are zeros. They take no memory, since nothing writes to them."""
+    stand_ins = {}
+    for parameter in layer.named_parameters().values():
+        stand_in = stand_ins[id(parameter)] = copy.copy(parameter)
+        stand_in.data = np.zeros(parameter.shape, np.float32 if is_half(dtype) else dtype)
+    return copy.deepcopy(layer, stand_ins)

@@ -1,4 +1,4 @@
-"""Code that runs at set points of training. The logs, the display and the checkpoints are callbacks too."""
+"""Code that runs at set points of training. The logs and the display are callbacks too."""
 
 from collections.abc import Iterable
 from pathlib import Path

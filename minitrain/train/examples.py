@@ -49,6 +49,7 @@ class Examples:
             self.subset = across_classes(source[1] if is_pair else _labels_of(source), self.count)
 
     def like(self, source: Any, limit: int | None = None) -> "Examples":
+        """More examples, collated and scaled like these."""
         return Examples(source, limit, self._collate, self._preprocess)
 
     def inputs_like(self, source: Any) -> "Examples":

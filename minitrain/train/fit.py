@@ -1,4 +1,4 @@
-"""A whole run: open the folder, take the steps, evaluate, and sum up. Callbacks do the rest."""
+"""A whole run: open the folder, take the steps, save, evaluate, and sum up. Callbacks do the rest."""
 
 import shlex
 import signal
@@ -10,7 +10,7 @@ import numpy as np
 
 from minitrain.comm.shared_errors import on_first_rank
 from minitrain.comm.supervision.signals import Stopped, noting_signals
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, import_extra
 from minitrain.runs import resume
 from minitrain.runs.folder import CHECKPOINT, SUMMARY, TRACE, read_config
 from minitrain.runs.folder_writer import RunFolder, named_folder, new_folder
@@ -18,12 +18,10 @@ from minitrain.streams import surviving_closed_streams
 from minitrain.train import batch_statistics, guards, memory_check, same_run
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.init_from import with_own_tokenizer
-from minitrain.train.recording_callback import RecordSteps
 from minitrain.train.reporting import records, tensorboard
 from minitrain.train.reporting.display import Display
 from minitrain.train.reporting.measurements import Measurements
-from minitrain.train.reporting.warnings import Warnings
-from minitrain.train.run_folder_callbacks import Checkpoints, Logs
+from minitrain.train.run_folder_callbacks import Logs, RecordSteps
 from minitrain.train.settings import Settings
 
 
@@ -47,7 +45,6 @@ class Fit:
         self.user_callbacks = list(trainer.callbacks)
         self.folder: RunFolder | None = None
         self.display: Display | None = None
-        self.board: tensorboard.TensorBoard | None = None
         self.evaluations: list[Record] = []
         self.evaluated_step: int | None = None
 
@@ -88,8 +85,8 @@ class Fit:
 
     def _open_folder(self, stack: ExitStack) -> Path:
         if self.settings.tensorboard:
-            tensorboard.require_library()
-        self.display = stack.enter_context(closing(Display(self.settings, self.last_step)))
+            import_extra("tensorboardX", "--tensorboard")
+        self.display = stack.enter_context(closing(Display(self.last_step)))
         label = f"{self.settings.recipe or 'model'}-{self.settings.stage}"
         path = new_folder(label) if self.out is None else self.out
         self.folder = stack.enter_context(closing(RunFolder(path)))
@@ -123,7 +120,7 @@ class Fit:
             record = self._evaluation()
             if self.display:
                 self.display.say(f"The run has already finished, at step {self.last_step}")
-                self.display.show_evaluation(self.trainer, record)
+                self.display.after_evaluation(self.trainer, record)
                 self.display.say(f"Weights SHA-256: {weights}\nRun folder: {self.path}")
         return summary
 
@@ -132,17 +129,18 @@ class Fit:
         self.evaluations = on_first_rank(self.comm, lambda: self._open_logs(config))
         self.may_be_stopped = any(self.comm.all_gather_objects(bool(self.user_callbacks)))
         self.measurements = Measurements(trainer, self.last_step, self.activations)
-        self.checkpoints = Checkpoints(self.path / CHECKPOINT, self.folder, saved_step=self.step or None)
+        self.saved_step = self.step or None
         on_rank_0: list[Callback] = []
         if self.folder and self.display:
             self.display.start(trainer, config, self.measurements)
             if self.resume:
                 self.display.say(f"Resuming from step {self.step}")
-            on_rank_0 = [Logs(self.folder), self.display, Warnings(self.last_step)]
+            guards.warn_of_schedule(self.settings, trainer.total_steps, self.last_step)
+            on_rank_0 = [Logs(self.folder), self.display]
             if self.settings.tensorboard:
-                self.board = stack.enter_context(closing(tensorboard.TensorBoard(self.folder, self.step + 1)))
-                on_rank_0.append(self.board)
-        trainer.callbacks = [self.measurements, *on_rank_0, *self.user_callbacks, self.checkpoints]
+                board = tensorboard.TensorBoard(self.folder, self.step + 1)
+                on_rank_0.append(stack.enter_context(closing(board)))
+        trainer.callbacks = [self.measurements, *on_rank_0, *self.user_callbacks]
         if self.settings.record:
             trainer.callbacks.insert(0, stack.enter_context(closing(RecordSteps(trainer, self.folder))))
         for callback in trainer.callbacks:
@@ -156,10 +154,14 @@ class Fit:
     def _take_steps(self) -> None:
         trainer = self.trainer
         every = self.settings.evaluate_every or trainer.steps_per_epoch
+        periods = trainer.steps_per_epoch, every, self.settings.checkpoint_every
         if self.step and self.step % every == 0:  # The earlier job may have ended before it got to this.
             self._evaluate()
         while self.step < self.last_step and not self._is_asked_to_stop():
             trainer.step()
+            # Saving comes before evaluating, which may take longer than a scheduler allows after its signal.
+            if trainer.agreed_signal or any(period and self.step % period == 0 for period in periods):
+                self._save()
             if trainer.agreed_signal and self.step < self.last_step:
                 self._interrupt(signal.Signals(trainer.agreed_signal))
             if self.step % every == 0:
@@ -170,6 +172,13 @@ class Fit:
         asked = np.array([self.trainer.stop_requested], np.int8)
         return bool(self.may_be_stopped and self.comm.all_reduce(asked, op="max")[0])
 
+    def _save(self, *, again: bool = False) -> None:
+        if again or self.saved_step != self.step:
+            if self.folder:
+                self.folder.sync_logs()
+            self.trainer.save(self.path / CHECKPOINT)
+            self.saved_step = self.step
+
     def _evaluate(self) -> None:
         self.evaluated_step, record = self.step, self._evaluation()
         if not self.evaluations or self.evaluations[-1]["step"] != self.step:
@@ -177,7 +186,7 @@ class Fit:
             for callback in self.trainer.callbacks:
                 callback.after_evaluation(self.trainer, record)
         elif self.display:  # A resumed run has logged it already.
-            self.display.show_evaluation(self.trainer, record)
+            self.display.after_evaluation(self.trainer, record)
 
     def _evaluation(self) -> Record:
         trainer = self.trainer
@@ -200,11 +209,11 @@ class Fit:
         raise Stopped(128 + received)
 
     def _finish(self) -> dict[str, Any]:
-        self.checkpoints.save(self.trainer)
+        self._save()
         if self.evaluated_step != self.step:
             self._evaluate()
         if self.trainer.engine.loads != self.loads_before:  # Say, a callback has put the best weights back.
-            self.checkpoints.save(self.trainer, again=True)
+            self._save(again=True)
             self.evaluations.append(self._evaluation())
         guards.require_convergence(self.trainer, self.evaluations[-1])
         summary = records.summary_of(self.trainer, self.evaluations, self.measurements)
@@ -212,8 +221,6 @@ class Fit:
 
         def write() -> dict[str, Any]:
             assert self.folder
-            if self.board:
-                self.board.flush()
             if trace:
                 self.folder.write(TRACE, trace)
             self.folder.write(SUMMARY, summary)

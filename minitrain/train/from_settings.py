@@ -62,7 +62,7 @@ def own_objects(optimizer: Optimizer | None, schedule: object) -> dict[str, Any]
 
 def open_defaults(
     model: nn.Layer, settings: Settings, examples: int, steps: int, ranks: int
-) -> dict[str, int]:
+) -> dict[str, Any]:
     """Values for the settings that were left open and change the result, so that a resumed run must keep them."""
     values = {}
     if settings.warmup_steps is None:

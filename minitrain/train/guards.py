@@ -1,28 +1,29 @@
-"""What the Trainer refuses, kept out of the way of the step."""
+"""What the Trainer refuses or warns of, kept out of the way of the step."""
 
 import math
 from pathlib import Path
 
 from minitrain import nn
-from minitrain.comm import Communicator
 from minitrain.engine.guards.ranks import first_difference, require_agreement
 from minitrain.errors import RunError, UsageError, warn
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.runs.folder import CHECKPOINT, checkpoint_path
+from minitrain.train.batch_statistics import require_several_values
 from minitrain.train.callbacks import Record, Training
 from minitrain.train.examples import Examples
-from minitrain.train.from_settings import l2_strength
+from minitrain.train.from_settings import ENDING_SCHEDULES, l2_strength, learning_rate
 from minitrain.train.settings import Settings
 
 _MAY_DIFFER_BY_RANK = ("data", "test_data", "init_from", "timeout", "log_every", "tensorboard")
 _SAMPLED = 64  # Examples that the ranks compare.
 
 
-def check_start(
-    settings: Settings, train: Examples, test: Examples, loss: Loss, own: Optimizer | None, comm: Communicator
-) -> None:
-    comm = comm.with_own_counters()
+def check_start(trainer: Training, loss: Loss, own: Optimizer | None) -> None:
+    """Collective, and before the Trainer has an Engine."""
+    settings, train, test = trainer.settings, trainer.train_examples, trainer.test_examples
+    comm = trainer.comm.with_own_counters()
+    require_targets(test, loss)
     require_targets(train, loss)
     facts = {name: value for name, value in settings.as_dict().items() if name not in _MAY_DIFFER_BY_RANK}
     require_agreement(comm, facts, "Every rank must build the same Trainer")
@@ -41,6 +42,20 @@ def check_start(
         warn(
             f"the weights decay twice: by {its_own} in {own!r}, and by the settings' weight_decay of {decay}, as an "
             "L2 term in the loss. Drop one of them"
+        )
+    require_several_values(trainer.model, settings, train)
+
+
+def warn_of_schedule(settings: Settings, length: int, last_step: int) -> None:
+    """The run will do what was asked, which is probably not what was meant."""
+    if (settings.warmup_steps or 0) >= length > 0:
+        warn(f"the run of {length} steps ends within its {settings.warmup_steps} --warmup-steps, below --lr")
+    if settings.schedule in ENDING_SCHEDULES and last_step > length:
+        rate = learning_rate(settings, last_step - 1, length)
+        warn(
+            f"the {settings.schedule} schedule ends at step {length}, so the {last_step - length} "
+            f"steps after it have a rate of {rate:.3g}. --steps only says where to stop; "
+            f"--train-steps {last_step} makes the schedule that long"
         )
 
 

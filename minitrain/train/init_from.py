@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minitrain import nn
 from minitrain.comm.shared_errors import on_each_rank
-from minitrain.engine.engine import Engine
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.reading import is_published, read_published
 from minitrain.interop.huggingface.tokenizer import tokenizer_files
-from minitrain.interop.pytorch.layouts import Layouts, layouts_of
+from minitrain.interop.pytorch.layouts import InputShapeNeeded, Layouts, layouts_of
 from minitrain.interop.pytorch.weights_file import exported_weights
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.arrays import Array
@@ -20,13 +21,15 @@ from minitrain.nn.lora import is_adapter
 from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
 from minitrain.runs.layer_settings import layer_settings, require_same_layers
 from minitrain.runs.stored_weights import CheckpointWeights
+from minitrain.train.callbacks import Training
 
 
-def start_from(source: str, engine: Engine, layouts: Callable[[], Layouts]) -> None:
+def start_from(source: str, trainer: Training) -> None:
     """Every rank reads the source itself, one tensor at a time. It must have all tensors but LoRA's."""
+    engine = trainer.engine
 
     def opened() -> Mapping[str, Array]:
-        weights = open_weights(source, engine.model, layouts)
+        weights = open_weights(source, engine.model, lambda: layouts_in(trainer))
         for name in (*engine.model.named_parameters(), *engine.model.named_buffers()):
             if name not in weights and not is_adapter(name):
                 raise UsageError(f"{source} is from another model: it has no {name}")
@@ -47,6 +50,17 @@ def open_weights(
         require_same_layers(recorded, model, Path(source))
         return exported_weights(Path(source), layouts or (lambda: layouts_of(model)))
     return CheckpointWeights(checkpoint_path(source), model=model)
+
+
+def layouts_in(trainer: Training) -> Layouts:
+    """How PyTorch lays out the model's tensors. An example is loaded only if its shape matters."""
+    try:
+        return layouts_of(trainer.model)
+    except InputShapeNeeded:
+        if not trainer.train_examples.count:
+            raise
+    x, _ = trainer.train_examples.load(np.arange(1), trainer.settings)
+    return layouts_of(trainer.model, x.shape[1:])
 
 
 def with_own_tokenizer(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,8 +1,8 @@
-"""The callbacks that keep the run folder: its logs, and its checkpoint."""
+"""The callbacks that write the run folder's logs."""
 
-from pathlib import Path
-
-from minitrain.runs.folder import EVALUATIONS, METRICS
+from minitrain.recording.entries import as_line
+from minitrain.recording.recorder import Recorder
+from minitrain.runs.folder import EVALUATIONS, FINGERPRINTS, METRICS
 from minitrain.runs.folder_writer import RunFolder
 from minitrain.train.callbacks import Callback, Record, Training
 
@@ -18,22 +18,25 @@ class Logs(Callback):
         self._folder.append(EVALUATIONS, record)
 
 
-class Checkpoints(Callback):
-    """Saving comes before evaluating, which may take longer than a scheduler allows after its signal."""
+class RecordSteps(Callback):
+    """`--record S`: keep the fingerprints of a job's first S steps.
 
-    def __init__(self, path: Path, folder: RunFolder | None, saved_step: int | None) -> None:
-        self._path = path
-        self._folder = folder
-        self._saved_step = saved_step
+    The Recorder is in place only during a step, so evaluations and checkpoints do not meet it.
+    """
+
+    def __init__(self, trainer: Training, folder: RunFolder | None) -> None:
+        self._recorder, self._folder = Recorder(trainer.engine), folder
+        self._last_step = trainer.engine.position.step + trainer.settings.record
+
+    def before_step(self, trainer: Training) -> None:
+        if trainer.engine.position.step < self._last_step:
+            self._recorder.start()
 
     def after_step(self, trainer: Training, record: Record) -> None:
-        periods = trainer.steps_per_epoch, trainer.settings.evaluate_every, trainer.settings.checkpoint_every
-        if trainer.agreed_signal or any(period and record["step"] % period == 0 for period in periods):
-            self.save(trainer)
-
-    def save(self, trainer: Training, *, again: bool = False) -> None:
-        if again or self._saved_step != trainer.engine.position.step:
+        if record["step"] <= self._last_step:
+            recording = self._recorder.stop()
             if self._folder:
-                self._folder.sync_logs()
-            trainer.save(self._path)
-            self._saved_step = trainer.engine.position.step
+                self._folder.append(FINGERPRINTS, as_line(record["step"], recording))
+
+    def close(self) -> None:
+        self._recorder.abandon()

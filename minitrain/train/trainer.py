@@ -19,13 +19,12 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.losses import Loss
 from minitrain.optim import Optimizer
 from minitrain.parallel.vocabulary import split_cross_entropy
-from minitrain.train import batch_statistics, from_settings, guards, same_run, unused_settings
+from minitrain.train import from_settings, guards, same_run, unused_settings
 from minitrain.train.callbacks import Callback, checked_callbacks
 from minitrain.train.examples import Collate, Examples
 from minitrain.train.fit import Fit
 from minitrain.train.init_from import start_from
 from minitrain.train.metrics import Metric, named_metrics
-from minitrain.train.reporting.torch_layouts import layouts_in
 from minitrain.train.settings import Settings
 
 
@@ -62,7 +61,7 @@ class Trainer:
         self._scores = {name: each.score for name, each in self.metrics.items()}
         self.callbacks = checked_callbacks(callbacks)
         self.train_examples = Examples(train, settings.train_samples, collate, preprocess)
-        self.test_examples = self._examples(test, settings.test_samples)
+        self.test_examples = self.train_examples.like(test, settings.test_samples)
         self.steps_per_epoch = batching.steps_per_epoch(
             self.train_examples.count, settings.batch_size, settings.drop_last
         )
@@ -70,8 +69,7 @@ class Trainer:
         self._defaults = from_settings.open_defaults(
             model, settings, self.train_examples.count, self.total_steps, self.comm.size
         )
-        self.keep_defaults_of(self._defaults)
-        settings = self.settings
+        self.settings = settings = replace(settings, **self._defaults)
         self._schedule = schedule or (
             lambda updates: from_settings.learning_rate(self.settings, updates, self.total_steps)
         )
@@ -80,17 +78,15 @@ class Trainer:
         self.signal = self.agreed_signal = 0  # One that asks to stop: this rank's, and any rank's.
         self._fingerprints: dict[str, Any] = {}
 
-        guards.check_start(settings, self.train_examples, self.test_examples, loss, optimizer, self.comm)
-        batch_statistics.require_several_values(model, settings, self.train_examples)
+        guards.check_start(self, loss, optimizer)
         self.engine = from_settings.make_engine(
             model, settings, optimizer, self.comm, self.train_examples, split
         )
-        self._bookkeeping = self.engine.bookkeeping
         # With plain labels, the ranks need not count targets at each step.
         arrays = self.train_examples.arrays
         self._counts_tokens = arrays is None or collate is not None or are_tokens(arrays[1])
         if settings.init_from:
-            start_from(settings.init_from, self.engine, lambda: layouts_in(self))
+            start_from(settings.init_from, self)
 
     def step(self, before_update: Callable[[], None] | None = None) -> dict[str, Any]:
         """Train on the next global batch and return its line of metrics.jsonl."""
@@ -136,7 +132,8 @@ class Trainer:
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """The mean "loss" and each of `metrics` over the test set or `data`, each example counted once."""
-        examples = self.test_examples if data is None else self._examples(data, None)
+        examples = self.test_examples if data is None else self.train_examples.like(data)
+        guards.require_targets(examples, self._loss)
         if examples.count == 0:
             return dict.fromkeys(["loss", *self.metrics], math.nan)
         rounds = self._evaluation_rounds(examples)
@@ -147,7 +144,7 @@ class Trainer:
                 with overflow_ignored():
                     scores.add(number, outputs, targets)
             del outputs  # Logits are large.
-        return scores.means(self._bookkeeping, self.engine.reports, empty=math.nan)
+        return scores.means(self.engine.bookkeeping, self.engine.reports, empty=math.nan)
 
     def predict(self, data: Any) -> Array:
         """The model's outputs for every example, in input order, on every rank."""
@@ -156,7 +153,7 @@ class Trainer:
             raise UsageError("there are no examples to predict")
         outputs = (self._infer(examples, indices)[0] for indices in self._evaluation_rounds(examples))
         whole = (None if each is None else np.asarray(each) for each in outputs)
-        by_rank = self._bookkeeping.all_gather_objects(
+        by_rank = self.engine.bookkeeping.all_gather_objects(
             [each if self.engine.reports else None for each in whole]
         )
         return np.concatenate(
@@ -201,12 +198,6 @@ class Trainer:
         """Hashes of the data, made once."""
         self._fingerprints = self._fingerprints or same_run.fingerprints(self)
         return self._fingerprints
-
-    def _examples(self, source: Any, limit: int | None) -> Examples:
-        """More examples, collated and scaled like those for training."""
-        examples = self.train_examples.like(source, limit)
-        guards.require_targets(examples, self._loss)
-        return examples
 
     def _micro_batch(self, examples: Examples, indices: Array, step: int = 0) -> MicroBatch:
         if not len(indices) and self.engine.has_experts:  # The Engine then needs the shape of an example.

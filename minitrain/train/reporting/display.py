@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from minitrain.comm.supervision.mpi_init import under_mpirun
-from minitrain.errors import printable
+from minitrain.errors import printable, warn
 from minitrain.train.callbacks import Callback, Record, Training
 from minitrain.train.reporting.measurements import Measurements
 from minitrain.train.reporting.mesh_summary import (
@@ -17,14 +17,12 @@ from minitrain.train.reporting.mesh_summary import (
     token_ranges,
 )
 from minitrain.train.reporting.summary_table import cost_table, remarks
-from minitrain.train.settings import Settings
 
 
 class Display(Callback):
     """Only rank 0 has one."""
 
-    def __init__(self, settings: Settings, last_step: int) -> None:
-        self._settings = settings
+    def __init__(self, last_step: int) -> None:
         self._last_step = last_step
         self._bar: Any = None
 
@@ -63,7 +61,7 @@ class Display(Callback):
             note = f"loss {record['loss']:.3f}" + (f", {skipped} skipped" if skipped else "")
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update()
-        if self._settings.log_every and record["step"] % self._settings.log_every == 0:
+        if trainer.settings.log_every and record["step"] % trainer.settings.log_every == 0:
             self.say(
                 f"Epoch {record['epoch']}  Step {record['step']}  Loss: {record['loss']:.4f}"
                 f"{_metrics('Train', trainer, record)}  {self._measurements.samples_per_second:,.0f} samples/s"
@@ -71,9 +69,6 @@ class Display(Callback):
             )
 
     def after_evaluation(self, trainer: Training, record: Record) -> None:
-        self.show_evaluation(trainer, record)
-
-    def show_evaluation(self, trainer: Training, record: Record) -> None:
         if trainer.test_examples.count:
             averaged = f"  With the EMA: {record['ema_accuracy']:.4f}" if "ema_accuracy" in record else ""
             self.say(
@@ -83,10 +78,12 @@ class Display(Callback):
 
     def on_end(self, trainer: Training, summary: Record) -> None:
         self.close()
-        self.say("\n".join(["", cost_table(summary), *remarks(summary, self._settings)]))
+        self.say("\n".join(["", cost_table(summary), *remarks(summary, trainer.settings)]))
         if summary["samples_per_second"]:
             self.say(f"\nThroughput: {summary['samples_per_second']:,.0f} samples/s")
         self.say(f"Weights SHA-256: {summary['weights_sha256']}")
+        if summary["steps"] and summary["skipped_steps"] == summary["steps"]:
+            warn(f"no step has updated the weights yet: all {summary['steps']} were skipped")
 
     def say(self, line: str) -> None:
         if self._bar is not None:

@@ -6,7 +6,6 @@ from collections.abc import Container
 from contextlib import ExitStack
 from typing import Any
 
-from minitrain.comm.communicator import Traffic
 from minitrain.machine import peak_resident_bytes
 from minitrain.meter.activations import Activations
 from minitrain.meter.meter import MODEL_STATE
@@ -32,7 +31,7 @@ class Measurements(Callback):
         self._groups = trainer.engine.mesh.groups
         self._guards = {group.guard for group in (trainer.comm, *self._groups.values())}
         self._sent_by_group = dict.fromkeys(self._groups, 0)
-        self._traffic: dict[tuple[str, str], Traffic] = defaultdict(Traffic)  # By group and collective.
+        self._traffic: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # By group and collective.
         self._span = ExitStack()
         self._note_state()
         first = trainer.engine.position.step + 1
@@ -116,25 +115,20 @@ class Measurements(Callback):
         self._state = {kind: self._meter.live[kind] for kind in MODEL_STATE}
 
     def _note_traffic(self) -> None:
-        in_all = 0
+        sent: Counter[str] = Counter()
         for name, group in self._groups.items():
-            sent = 0
             for collective, traffic in group.traffic.items():
-                total = self._traffic[name, collective]
-                total.calls += traffic.calls
-                total.bytes_sent += traffic.bytes_sent
-                total.seconds += traffic.seconds
-                sent += traffic.bytes_sent
-            self._sent_by_group[name] = max(self._sent_by_group[name], sent)
-            in_all += sent
-        self._sent = max(self._sent, in_all)
+                self._traffic[name, collective].update(vars(traffic))
+                sent[name] += traffic.bytes_sent
+            self._sent_by_group[name] = max(self._sent_by_group[name], sent[name])
+        self._sent = max(self._sent, sent.total())
 
     def _mean_traffic(self, groups: Container[str]) -> dict[str, dict[str, float]]:
         """By collective, a step's calls, bytes and seconds in these groups together."""
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for (group, collective), traffic in self._traffic.items():
             if group in groups:
-                totals[collective].update(vars(traffic))
+                totals[collective].update(traffic)
         return {name: {key: n / self._steps for key, n in total.items()} for name, total in totals.items()}
 
     def _other_bytes(self) -> int:

@@ -10,15 +10,17 @@ from minitrain import __version__
 from minitrain.comm.supervision.mpi_library import library_name
 from minitrain.train import from_settings
 from minitrain.train.callbacks import Record, Training
+from minitrain.train.init_from import layouts_in
 from minitrain.train.reporting.measurements import Measurements
-from minitrain.train.reporting.torch_layouts import layouts_record
 from minitrain.train.reporting.traffic_formulas import formula_by_group
 
 
 def config_of(trainer: Training) -> dict[str, Any]:
+    # `export` needs the layouts, which a checkpoint cannot tell. A recipe's model can be built again.
+    needs_layouts = "data_description" not in trainer.about and trainer.train_examples.count
     return trainer.settings.as_dict() | {
         **trainer.about,
-        **layouts_record(trainer),
+        **({"torch_layouts": layouts_in(trainer).as_json()} if needs_layouts else {}),
         "optimizer_details": trainer.engine.optimizer.describe(),
         "metrics": {name: metric.direction for name, metric in trainer.metrics.items()},
         "ranks": trainer.comm.size,

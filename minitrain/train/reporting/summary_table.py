@@ -43,6 +43,7 @@ def cost_table(summary: dict[str, Any]) -> str:
     measured = _most(summary["memory_bytes"]) | _most(summary["bytes_sent_by_group"])
     measured |= {key: max(summary[key]) for key in _ROWS if isinstance(summary.get(key), list)}
     own, plain, rows = _formulas(stage, work), replace(work, exact=False), dict(_ROWS)
+    columns = {"measured": measured, f"{stage} formula": own}
     if mesh["data"] < summary["ranks"] or "experts" in mesh:
         own["data"] = own.pop("bytes_sent_per_step")
         plain = replace(plain, parameters=summary["parameters"], ranks=summary["ranks"], experts=None)
@@ -51,13 +52,8 @@ def cost_table(summary: dict[str, Any]) -> str:
         rows |= {group: _GROUP_ROWS[group] for group in shown}
         if "context" in mesh:
             rows["data"] = "to ranks with the same weights"
-        columns = {
-            "measured": measured,
-            f"{stage} formula": own,
-            "without a mesh: ddp": _formulas("ddp", plain),
-        }
+        columns["without a mesh: ddp"] = _formulas("ddp", plain)
     else:
-        columns = {"measured": measured, f"{stage} formula": own}
         columns.setdefault("ddp formula", _formulas("ddp", plain))
     cells = [
         [label, *(column[key] / 1e6 if key in column else None for column in columns.values())]

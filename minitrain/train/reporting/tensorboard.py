@@ -4,16 +4,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from minitrain.errors import import_extra
 from minitrain.runs.folder import TENSORBOARD
 from minitrain.runs.folder_writer import RunFolder
 from minitrain.train.callbacks import Callback, Record, Training
 
 _FLUSH_SECONDS = 5.0
-
-
-def require_library() -> None:
-    import_extra("tensorboardX", "--tensorboard")
 
 
 class TensorBoard(Callback):
@@ -33,12 +28,7 @@ class TensorBoard(Callback):
     def after_evaluation(self, trainer: Training, record: Record) -> None:
         if trainer.test_examples.count:
             self._write("test", record)
-
-    def flush(self) -> None:
-        if self._writer is not None:
-            with self._folder.writing(TENSORBOARD):
-                self._writer.flush()
-        self._flushed = time.monotonic()
+        self._flush()  # A run ends with an evaluation.
 
     def close(self) -> None:
         with suppress(OSError):  # A run that finishes has flushed, and any other has its own cause to report.
@@ -55,7 +45,13 @@ class TensorBoard(Callback):
                 if isinstance(value, float):
                     self._add(record["step"], summary=scalar(f"{prefix}/{name}", value))
         if time.monotonic() > self._flushed + _FLUSH_SECONDS:
-            self.flush()
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._writer is not None:
+            with self._folder.writing(TENSORBOARD):
+                self._writer.flush()
+        self._flushed = time.monotonic()
 
     def _open(self) -> None:
         from tensorboardX.event_file_writer import EventsWriter
