@@ -79,10 +79,9 @@ class Check:
         self._make_trainer, self._model, self._examples, self._comm = make_trainer, model, examples, comm
         # Asked for. It is not in `settings`, which would then need all sizes to be given.
         self._exact = exact
-        is_ordered = settings.collectives == "ordered"
-        self._given_comm = (
-            comm if is_ordered else Communicator(settings.collectives, timeout=settings.timeout)
-        )
+        self._given_comm = comm
+        if settings.collectives != "ordered":
+            self._given_comm = Communicator(settings.collectives, timeout=settings.timeout)
         self._alone = comm.split(comm.rank)
         self.steps = STEPS if settings.steps is None else settings.steps
         if not self.steps:
@@ -121,15 +120,14 @@ class Check:
             yield Comparison(f"{title}, with --exact", left_out=str(refusal))
         else:
             ours = _recorded(trainer, self.steps)
-            yield self._compared(f"{title}, with --exact", lambda: findings(ours, self._reference(given)))
+            found = self._while_others_wait(lambda: findings(ours, self._reference(given)))
+            yield Comparison(f"{title}, with --exact", found)
         if not self._exact:
             wide = replace(given, **_FLOAT64)
             # Without `exact`, a rank's gradient buffer may hold its earlier micro-batches too.
             loose = without(_recorded(self._trainer(wide, self._given_comm), self.steps), "weight gradient")
-            yield self._compared(
-                f"{title}, without --exact, in float64",
-                lambda: findings(loose, self._reference(wide), _SAME_CODE),
-            )
+            found = self._while_others_wait(lambda: findings(loose, self._reference(wide), _SAME_CODE))
+            yield Comparison(f"{title}, without --exact, in float64", found)
 
     def of_cuts(self, across_micro_batches: bool = True) -> Iterator[Comparison]:
         """One process runs the same slices, blocks and micro-batches as the mesh, and so shares their faults."""
@@ -138,12 +136,12 @@ class Check:
         if cut != plain:
             counts = {"slices": cut.slices, "context blocks": cut.context_blocks}
             cuts = " and ".join(f"{count} {name}" for name, count in counts.items() if count != 1)
-            yield self._compared(
-                f"one process with {cuts} and without, in float64",
-                lambda: _of_totals(self._reference(cut, 1), self._reference(plain, 1)),
+            found = self._while_others_wait(
+                lambda: _of_totals(self._reference(cut, 1), self._reference(plain, 1))
             )
+            yield Comparison(f"one process with {cuts} and without, in float64", found)
         if across_micro_batches:
-            yield _while_others_wait(self._comm, lambda: self._of_micro_batches(plain))
+            yield self._while_others_wait(lambda: self._of_micro_batches(plain))
 
     def _of_micro_batches(self, settings: Settings) -> Comparison:
         """What rightly depends on the micro-batch is switched off: BatchNorm's statistics and the balance term."""
@@ -180,8 +178,9 @@ class Check:
             return next(size for size in sizes if not leaves_one_alone(settings, self._examples, size))
         return next(sizes)
 
-    def _compared(self, title: str, compare: Callable[[], Findings]) -> Comparison:
-        return Comparison(title, _while_others_wait(self._comm, compare))
+    def _while_others_wait(self, work: Callable[[], Any]) -> Any:
+        with self._comm.without_deadline():
+            return on_first_rank(self._comm, work)
 
     def _reference(self, settings: Settings, steps: int | None = None) -> Recording:
         settings, steps = replace(settings, **_ONE_PROCESS), steps or self.steps
@@ -191,11 +190,6 @@ class Check:
 
     def _trainer(self, settings: Settings, comm: Communicator, model: nn.Layer | None = None) -> Trainer:
         return self._make_trainer(copy.deepcopy(model or self._model), settings, comm)
-
-
-def _while_others_wait(comm: Communicator, work: Callable[[], Any]) -> Any:
-    with comm.without_deadline():
-        return on_first_rank(comm, work)
 
 
 def _recorded(trainer: Trainer, steps: int, records: list[dict[str, Any]] | None = None) -> Recording:

@@ -25,15 +25,13 @@ def wrong_deliveries(recording: Recording) -> list[WrongDelivery]:
 
     wrong = []
     for call in recording.collectives:
-        queues = {
-            rank: under_way[call.group, rank, call.rank] for rank in (call.gave if call.op else call.got)
-        }
+        sources = call.gave if call.op else call.got
+        queues = {rank: under_way[call.group, rank, call.rank] for rank in sources}
         terms = {rank: queue.popleft() for rank, queue in queues.items() if queue}
         if not call.op:
-            moved = [(rank, call.got[rank], given) for rank, given in terms.items()]
-            wrong += [
-                WrongDelivery(call, r, got, {r: given}) for r, got, given in moved if got.bits != given.bits
-            ]
+            for rank, given in terms.items():
+                if call.got[rank].bits != given.bits:
+                    wrong.append(WrongDelivery(call, rank, call.got[rank], {rank: given}))
         elif call.op == "sum":
             result = call.got[call.rank]
             size = result.norm + sum(term.norm for term in terms.values())

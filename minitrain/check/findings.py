@@ -1,11 +1,12 @@
 """From two recordings to the first difference, in words, and to how it spreads."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from minitrain.check.deliveries import WrongDelivery, wrong_deliveries
 from minitrain.check.differences import Pair, first_drift, paired
 from minitrain.check.hints import listed, tensor_hints, value_hints
-from minitrain.recording.entries import PASSES, Entry, Key, Recording
+from minitrain.recording.entries import PASSES, Entry, Recording
 from minitrain.recording.fingerprint import Fingerprint
 
 PARTS_OF_A_STEP = tuple(dict.fromkeys(PASSES.values()))
@@ -29,7 +30,7 @@ class Difference:
     during: str  # One of PARTS_OF_A_STEP, or "" for a message between two passes.
     place: str
     micro_batch: int | None
-    ranks: tuple[int, ...]
+    ranks: list[int]
     error: float
     hints: tuple[str, ...]
 
@@ -56,17 +57,13 @@ class Findings:
         facts += [("hint", hint) for hint in first.hints] + [("drift", self.drift)]
         return [(label, text) for label, text in facts if text]
 
-    def spread(self) -> dict[int, list[str]]:
-        """For each step and each of its parts, how many tensors differ, and by how much at most."""
-        cells: dict[int, dict[str, list[Pair]]] = {}
-        for pair in self.pairs:
-            cells.setdefault(pair.key.step, {part: [] for part in PARTS_OF_A_STEP})[
-                PASSES[pair.key.what]
-            ].append(pair)
-        return {step: [_summary(pairs) for pairs in row.values()] for step, row in cells.items()}
-
     def __str__(self) -> str:
-        rows = [("step", *PARTS_OF_A_STEP), *((str(step), *row) for step, row in self.spread().items())]
+        cells: dict[tuple[int, str], list[Pair]] = defaultdict(list)
+        for pair in self.pairs:
+            cells[pair.key.step, PASSES[pair.key.what]].append(pair)
+        rows = [("step", *PARTS_OF_A_STEP)]
+        for step in sorted({step for step, _ in cells}):
+            rows.append((str(step), *(_summary(cells[step, part]) for part in PARTS_OF_A_STEP)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         facts = [f"  {label:<16}{text}" for label, text in self.facts()]
@@ -88,36 +85,31 @@ def findings(found: Recording, expected: Recording, tolerance: float = 0.0) -> F
     return Findings(pairs, len(found.collectives), first, drift)
 
 
-def described(key: Key) -> str:
-    layer = f"{key.layer} (use {key.use + 1})" if key.use else key.layer
-    return _PHRASES.get(key.what, f"the {key.what}").format(layer=layer, tensor=key.tensor)
-
-
 def _of_tensor(first: Pair, pairs: list[Pair], found: Recording, expected: Recording) -> Difference:
     key = first.key
     ranks = {rank for pair in pairs if pair.differs and pair.key[:6] == key[:6] for rank in pair.found.ranks}
     hints = tuple(tensor_hints(first, pairs, found, expected))
-    return Difference(
-        key.step, PASSES[key.what], described(key), key.micro_batch, (*sorted(ranks),), first.error, hints
-    )
+    layer = f"{key.layer} (use {key.use + 1})" if key.use else key.layer
+    place = _PHRASES.get(key.what, f"the {key.what}").format(layer=layer, tensor=key.tensor)
+    return Difference(key.step, PASSES[key.what], place, key.micro_batch, sorted(ranks), first.error, hints)
 
 
 def _of_collective(wrong: list[WrongDelivery]) -> Difference:
     first, call = wrong[0], wrong[0].call
     right = sum(first.terms.values(), Fingerprint())
-    guesses = {f"it is the term of rank {rank} alone": term for rank, term in first.terms.items()}
-    guesses |= {
-        f"it lacks the term of rank {rank}": right + term.times(-1) for rank, term in first.terms.items()
-    }
-    fault = "its result is not the sum of what the ranks gave"
-    if first.source is not None:
+    if first.source is None:
+        fault = "its result is not the sum of what the ranks gave"
+        guesses = {f"it is the term of rank {rank} alone": term for rank, term in first.terms.items()}
+        for rank, term in first.terms.items():
+            guesses[f"it lacks the term of rank {rank}"] = right + term.times(-1)
+    else:
         fault = f"what rank {call.rank} got from rank {first.source} is not what that rank gave"
         guesses = {}
     place = f"the collective {call.name} of the {call.group} group" + f", for {call.layer}" * bool(call.layer)
     ranks = {each.call.rank for each in wrong if (each.call.step, each.call.name) == (call.step, call.name)}
     error = first.found.distance(right) / (right.norm or first.found.norm or 1)
     hints = fault, *value_hints(first.found, right, guesses)
-    return Difference(call.step, call.during, place, call.micro_batch, (*sorted(ranks),), error, hints)
+    return Difference(call.step, call.during, place, call.micro_batch, sorted(ranks), error, hints)
 
 
 def _drift_text(replicas: list[Entry]) -> str:
@@ -131,5 +123,6 @@ def _drift_text(replicas: list[Entry]) -> str:
 
 
 def _summary(pairs: list[Pair]) -> str:
+    """How many tensors differ, and by how much at most."""
     errors = [pair.error for pair in pairs if pair.differs]
     return f"{len(errors)}/{len(pairs)}, {max(errors):.0e}" if errors else "agrees" if pairs else "-"

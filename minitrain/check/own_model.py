@@ -1,7 +1,6 @@
 """`check_stages`: what `minitrain check` does, for a model and a loss of one's own."""
 
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,50 +48,26 @@ def check_stages(
     exact = bool(options.pop("exact", False))
     options.setdefault("precision", "fp64")
     options.setdefault("bucket_size", 0)
-    settings = Settings(
-        **options,
-        steps=whole_number("steps", steps, 1),
-        batch_size=len(x),
-        shuffle=False,
-        optimizer="sgd",
-        lr=0.01,
-    )
-    check = partial(
-        _check,
-        model,
-        (np.asarray(x), np.asarray(targets)),
-        loss,
-        settings,
-        stages,
-        exact,
-        across_micro_batches,
-    )
-    ranks = least_ranks(vars(settings)) if ranks is None else ranks
-    outcome = check(Communicator()) if under_mpirun() else launch(check, ranks=ranks)[0]
-    if isinstance(outcome, str):
-        raise AssertionError(outcome)
-    return outcome
+    steps = whole_number("steps", steps, 1)
+    settings = Settings(**options, steps=steps, batch_size=len(x), shuffle=False, optimizer="sgd", lr=0.01)
+    batch = np.asarray(x), np.asarray(targets)
 
-
-def _check(
-    model: nn.Layer,
-    batch: tuple[Array, Array],
-    loss: Loss,
-    settings: Settings,
-    stages: list[str],
-    exact: bool,
-    across_micro_batches: bool,
-    comm: Communicator,
-) -> dict[str, float] | str:
     def make_trainer(model: nn.Layer, settings: Settings, comm: Communicator) -> Trainer:
         return Trainer(model, batch, settings=settings, loss=loss, comm=comm)
 
-    check = Check(make_trainer, model, settings, len(batch[0]), comm, exact)
-    worst = dict.fromkeys(stages, 0.0)
-    for stage in (*stages, None):
-        for comparison in check.of_mesh(stage) if stage else check.of_cuts(across_micro_batches):
-            if comparison.fails:
-                return str(comparison)
-            if stage and comparison.findings:
-                worst[stage] = max(worst[stage], comparison.findings.largest_error)
-    return worst
+    def verdict(comm: Communicator) -> dict[str, float] | str:
+        check = Check(make_trainer, model, settings, len(batch[0]), comm, exact)
+        worst = dict.fromkeys(stages, 0.0)
+        for stage in (*stages, None):
+            for comparison in check.of_mesh(stage) if stage else check.of_cuts(across_micro_batches):
+                if comparison.fails:
+                    return str(comparison)
+                if stage and comparison.findings:
+                    worst[stage] = max(worst[stage], comparison.findings.largest_error)
+        return worst
+
+    ranks = least_ranks(vars(settings)) if ranks is None else ranks
+    outcome = verdict(Communicator()) if under_mpirun() else launch(verdict, ranks=ranks)[0]
+    if isinstance(outcome, str):
+        raise AssertionError(outcome)
+    return outcome

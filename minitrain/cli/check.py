@@ -5,19 +5,19 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitrain import validation
 from minitrain.cli.common.flags import add_training_flags
 from minitrain.cli.common.ranks import run_on_ranks
+from minitrain.comm import Communicator
 from minitrain.comm.supervision.launch import MOST_RANKS
+from minitrain.comm.supervision.mpi_init import under_mpirun
+from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.engine.options import least_ranks
 from minitrain.errors import UsageError
 from minitrain.train.examples import Examples
 from minitrain.train.settings import CHOICES
-
-if TYPE_CHECKING:
-    from minitrain.comm import Communicator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """`python -m` looks in the current folder first. So in a starter or a hunt, that copy of minitrain is checked."""
-    from minitrain.comm.supervision.mpi_init import under_mpirun
-    from minitrain.comm.supervision.spawn import run_ranks
-
     given = {name: value for name, value in vars(args).items() if name not in ("command", "ranks")}
     if unusable := given.keys() & {"out", "resume", "overwrite", "record"}:
         raise UsageError(f"a check keeps no run folder, so it takes no {validation.flag(min(unusable))}")
@@ -52,10 +49,9 @@ def run(args: argparse.Namespace) -> int:
     return job.returncode if job.returncode in (0, 2) else 1
 
 
-def _check(world: "Communicator") -> int:
+def _check(world: Communicator) -> int:
     from minitrain.check.comparisons import Check
     from minitrain.cli.train import apply_rank_count
-    from minitrain.comm import Communicator
     from minitrain.recipes.assembly import task_trainer
     from minitrain.recipes.catalogue import recipe_named, recipe_settings
     from minitrain.recipes.images import IMAGE_RECIPES
@@ -79,9 +75,8 @@ def _check(world: "Communicator") -> int:
     examples = Examples(task.train, settings.train_samples, None, task.preprocess).count
     check = Check(make_trainer, task.model, task.settings, examples, comm, exact)
     say(f"Checking {Path(__file__).parents[1]}")
-    say(
-        f"{check.steps} steps of {settings.recipe} on {Path(str(task.settings.data)).name}, with {check.choices}\n"
-    )
+    data = Path(str(task.settings.data)).name
+    say(f"{check.steps} steps of {settings.recipe} on {data}, with {check.choices}\n")
     for comparison in check.comparisons():
         say(comparison)
         if comparison.fails:
