@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,21 +76,16 @@ class Recording:
 
 def joined(by_rank: Iterable[Recording]) -> Recording:
     """One recording, in which the ZeRO shards of each tensor are added up."""
-    whole, places = Recording(), dict[tuple[Key, str], int]()
+    entries: dict[tuple[Key, str | int], Entry] = {}
+    collectives = []
     for recording in by_rank:
-        whole.collectives += recording.collectives
+        collectives += recording.collectives
         for entry in recording.entries:
-            place = len(whole.entries)
-            if entry.shard_of:
-                place = places.setdefault((entry.key, entry.shard_of), place)
-            if place == len(whole.entries):
-                whole.entries.append(replace(entry, shard_of=""))
-            else:
-                other = whole.entries[place]
-                whole.entries[place] = Entry(
-                    entry.key, other.ranks + entry.ranks, other.fingerprint + entry.fingerprint
-                )
-    return whole
+            copy = entry.key, entry.shard_of or len(entries)  # What is no shard stands by itself.
+            if other := entries.get(copy):
+                entry = Entry(entry.key, other.ranks + entry.ranks, other.fingerprint + entry.fingerprint)
+            entries[copy] = entry
+    return Recording(list(entries.values()), collectives)
 
 
 def as_line(step: int, recording: Recording) -> dict[str, Any]:
@@ -117,11 +112,10 @@ def read_recording(folder: Path) -> Recording:
         squares, a, b, c, d = (float("nan" if number is None else number) for number in numbers)
         return Fingerprint(int(bits, 16), (a, b, c, d), abs(squares))
 
+    lines = {line["step"]: line for line in read_records(folder / FINGERPRINTS)}
     recording = Recording()
     try:
-        for step, line in sorted(
-            {line["step"]: line for line in read_records(folder / FINGERPRINTS)}.items()
-        ):
+        for step, line in sorted(lines.items()):
             for what, layer, tensor, use, *parts, order, ranks, plain in line["tensors"]:
                 if what not in PASSES or len(parts) != 3:
                     raise ValueError(f"an entry for {what!r} is not known")
@@ -132,7 +126,5 @@ def read_recording(folder: Path) -> Recording:
                 sides = {side: {int(r): parsed(f) for r, f in call[side].items()} for side in ("gave", "got")}
                 recording.collectives.append(Collective(**call | sides))
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        if isinstance(error, UsageError):
-            raise
         raise UsageError(f"{folder / FINGERPRINTS} is damaged: {error!r}") from error
     return recording

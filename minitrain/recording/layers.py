@@ -110,7 +110,10 @@ class LayerRecorder:
             self.position = outer
 
     def _attach_to(self, layer: nn.Layer, wrapping: Wrapping, seen: set[int]) -> None:
-        """Wrappers and plain containers differ from mesh to mesh, and compute nothing, so they are passed over."""
+        """Wrappers and plain containers differ from mesh to mesh, and compute nothing, so they are passed over.
+
+        `walk` would not do: it follows names, and in 16 bits a Chain runs copies of its containers that have none.
+        """
         seen.add(id(layer))
         own = [member for _, member in held(vars(layer).items())]
         if isinstance(layer, LoRA):
@@ -216,10 +219,8 @@ class LayerRecorder:
     def _activation(self, use: _Use, what: str, x: Any, split: int | None) -> None:
         """What one layer gives is usually what the next one takes, and is then read only once."""
         if isinstance(x, np.ndarray) and x.dtype.kind not in "OSUc":
-            about, is_taken = (
-                (use.tokens.blocks, split, use.key.micro_batch),
-                what in ("input", "output gradient"),
-            )
+            about = use.tokens.blocks, split, use.key.micro_batch
+            is_taken = what in ("input", "output gradient")
             if not (is_taken and self._latest[0] is x and self._latest[1] == about):
                 self._latest = x, about, list(activation_parts(x, use.tokens, self._slicing, split))
             self._note(use.key._replace(what=what), self._latest[2])

@@ -66,15 +66,15 @@ class Recorder:
 
     def _update(self, update: Any, lr: float, *, loss: float = 0.0) -> Any:
         step = self._step
-        self._note_number(Key(step, "loss"), loss)
+        self._note_whole(Key(step, "loss"), loss)
         with self._layers.at(("update", "", None)):
             record = update(lr, loss=loss)
-        self._note_number(Key(step, "gradient norm"), record.get("gradient_norm"))
-        self._note_number(Key(step, "learning rate"), lr)
+        self._note_whole(Key(step, "gradient norm"), record.get("gradient_norm"))
+        self._note_whole(Key(step, "learning rate"), lr)
         for state in self._trained_units():
             self._note_shards(Key(step, "updated weights"), state, state.weights)
         for name, buffer in self._engine._tensors.own_buffers.items():
-            self._note(Key(step, "running average", tensor=name), [(None, None, fingerprint(buffer.data))])
+            self._note_whole(Key(step, "running average", tensor=name), buffer.data)
         self._layers.end_step()
         return record
 
@@ -93,21 +93,15 @@ class Recorder:
                 tensor.reshape(-1)[in_tensor] = owned[in_owned]
                 self._note(key._replace(tensor=parameter.name), parameter_parts(tensor, parameter), shard_of)
 
-    def _note_number(self, key: Key, number: float | None) -> None:
-        if number is not None:
-            self._note(key, [(None, None, fingerprint(np.array(number)))])
+    def _note_whole(self, key: Key, x: Array | float | None) -> None:
+        if x is not None:
+            self._note(key, [(None, None, fingerprint(np.asarray(x)))])
 
     def _note(self, key: Key, parts: Iterable[Part], shard_of: str = "") -> None:
-        self._recording.entries += [
-            Entry(
-                key._replace(block=block, slice=slice_),
-                (self._world.rank,),
-                each,
-                self._layers.order,
-                shard_of,
-            )
-            for block, slice_, each in parts
-        ]
+        for block, slice_, each in parts:
+            of_part = key._replace(block=block, slice=slice_)
+            entry = Entry(of_part, (self._world.rank,), each, self._layers.order, shard_of)
+            self._recording.entries.append(entry)
 
     def _note_collective(self, **call: Any) -> None:
         """With `overlap` it runs on a second thread, while the first has moved on to another layer."""

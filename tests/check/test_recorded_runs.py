@@ -11,6 +11,7 @@ from minitrain.cli.main import main
 from minitrain.course.catalogue import find_assignment
 from minitrain.course.output import write_folder
 from minitrain.course.starter import starter_files
+from minitrain.recording.entries import read_recording
 
 DATA = np.random.default_rng(0).normal(size=(32, 4)), np.arange(32) % 3
 
@@ -45,6 +46,19 @@ def test_recording_changes_no_bit_and_follows_the_run_folder():
     assert trained("run", record=0) == recorded and not Path("run/fingerprints.jsonl").exists()
     trained("run", steps=2, record=1)
     assert trained("run", resume=True, record=1) == recorded and steps_recorded("run") == [1, 3]
+
+
+class Skipping(nn.Chain):
+    def __init__(self):
+        self.skip = nn.Residual(nn.Linear(8, 8))
+
+
+def test_a_chain_has_the_same_layers_recorded_in_16_bits():
+    layers = {}
+    for precision in ("fp32", "bf16"):
+        trained(precision, lambda: nn.Residual(Skipping()), precision=precision, steps=1)
+        layers[precision] = {entry.key.layer for entry in read_recording(Path(precision)).entries}
+    assert "<act>.branch.skip" in layers["fp32"] and layers["bf16"] == layers["fp32"]
 
 
 def test_compare_and_report_name_the_first_difference(capsys):
