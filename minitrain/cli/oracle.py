@@ -51,10 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    usual = "haiku-resnet" if (args.framework, args.precision) == ("jax", "fp16") else None
-    case = Case(
-        args.framework, args.recipe or usual or next(iter(FRAMEWORKS[args.framework].scripts)), args.precision
-    )
+    is_jax_fp16 = (args.framework, args.precision) == ("jax", "fp16")
+    usual = "haiku-resnet" if is_jax_fp16 else FRAMEWORKS[args.framework].recipes[0]
+    case = Case(args.framework, args.recipe or usual, args.precision)
     options = ("stage", "ranks", "steps", "python", "recorded", *MESH_SETTINGS)
     check = OracleCheck(case, **{name: getattr(args, name) for name in options})
     if args.plot:
@@ -106,19 +105,11 @@ def _table(differences: list[Difference]) -> str:
         for _, grouped in itertools.groupby(of_kind, key=lambda d: (d.name and d.step, d.bound)):
             group = list(grouped)
             worst = max(group, key=lambda difference: difference.error)
-            steps = (
-                f"{worst.step}" if group[0].step == group[-1].step else f"{group[0].step}-{group[-1].step}"
-            )
+            first, last = group[0].step, group[-1].step
+            steps = f"{first}" if first == last else f"{first}-{last}"
             where = (worst.name or f"step {worst.step}") if len(group) > 1 and worst.error else ""
-            judged = ("", "not judged") if worst.bound is None else (f"{worst.bound:g}", "ok")
-            rows.append(
-                (
-                    title,
-                    steps,
-                    f"{worst.error:.1e}",
-                    where,
-                    judged[0],
-                    "FAIL" if worst.too_large else judged[1],
-                )
-            )
+            bound, verdict = "", "not judged"
+            if worst.bound is not None:
+                bound, verdict = f"{worst.bound:g}", "FAIL" if worst.too_large else "ok"
+            rows.append((title, steps, f"{worst.error:.1e}", where, bound, verdict))
     return tabulate(rows, ("what", "step", "relative error", "worst", "bound", ""), disable_numparse=True)

@@ -13,27 +13,18 @@ from minitrain.train.settings import Settings
 
 @dataclass(frozen=True)
 class Framework:
-    scripts: dict[str, str]  # From a recipe to its module in references/. The first recipe is the default.
+    recipes: tuple[str, ...]  # The first is the default.
+    script: str  # Its module in references/. Only haiku-resnet has one of its own.
     modules: tuple[str, ...]  # What its interpreter must be able to import.
     processes: int  # JAX holds both replicas in one.
 
 
-_IN_TORCH = dict.fromkeys(("xla-convnet", "mlp", "gpt"), "in_torch")
+_JAX_MODULES = ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm")
 FRAMEWORKS = {
-    "jax": Framework(
-        {
-            "flax-cnn": "in_flax",
-            "haiku-resnet": "in_haiku",
-            "mlp": "in_flax",
-            "gpt": "in_flax",
-            "llama": "in_flax",
-        },
-        ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm"),
-        1,
-    ),
-    "mlx": Framework(dict.fromkeys(("mlx-resnet", "mlp", "gpt"), "in_mlx"), ("mlx",), REPLICAS),
-    "xla": Framework(_IN_TORCH, ("torch", "torch_xla"), REPLICAS),
-    "torch": Framework(_IN_TORCH | {"llama": "in_torch"}, ("torch", "numpy"), REPLICAS),
+    "jax": Framework(("flax-cnn", "haiku-resnet", "mlp", "gpt", "llama"), "in_flax", _JAX_MODULES, 1),
+    "mlx": Framework(("mlx-resnet", "mlp", "gpt"), "in_mlx", ("mlx",), REPLICAS),
+    "xla": Framework(("xla-convnet", "mlp", "gpt"), "in_torch", ("torch", "torch_xla"), REPLICAS),
+    "torch": Framework(("xla-convnet", "mlp", "gpt", "llama"), "in_torch", ("torch", "numpy"), REPLICAS),
 }
 PRECISIONS = ("fp64", "fp32", "fp16")
 MESH_SETTINGS = ("tp_size", "pp_size", "pipeline", "slices")  # minitrain's side alone may have a mesh.
@@ -55,7 +46,7 @@ class Case:
     precision: str = "fp64"
 
     def __post_init__(self) -> None:
-        recipes = FRAMEWORKS[self.framework].scripts
+        recipes = FRAMEWORKS[self.framework].recipes
         if self.recipe not in recipes:
             raise UsageError(f"the {self.framework} oracle has {', '.join(recipes)}, not {self.recipe}")
         if self.precision == "fp16" and self.recipe != "haiku-resnet":
@@ -76,7 +67,8 @@ class Case:
         """The recipe on bundled data. A shorter run is the start of the usual one."""
         if not 1 <= steps <= _MOST_STEPS:  # All batches are handed over at once.
             raise UsageError(f"--steps must be from 1 to {_MOST_STEPS:,}, not {steps}")
-        batch = _RESNET_BATCH if self.is_resnet else RECIPES[self.recipe].defaults["batch_size"]
+        defaults = RECIPES[self.recipe].defaults
+        batch = _RESNET_BATCH if self.is_resnet else defaults["batch_size"]
         steps_per_epoch = min(max(steps, self.usual_steps), _SAMPLE_SIZE // batch)
         changes: dict[str, Any] = {
             "data": "mnist-sample",
@@ -92,7 +84,6 @@ class Case:
             changes["lr_decay_every"] = LR_DECAY_EVERY
         if self.recipe == "haiku-resnet":
             # At the full rate so small a batch diverges, and rounding then grows a hundredfold per step.
-            defaults = RECIPES[self.recipe].defaults
             changes["lr"] = defaults["lr"] * batch / defaults["batch_size"]
         if self.recipe in TEXT_RECIPES:
             del changes["epochs"]
@@ -106,6 +97,6 @@ CASES = [
     Case(name, recipe, precision)
     for precision in PRECISIONS
     for name, framework in FRAMEWORKS.items()
-    for recipe in framework.scripts
+    for recipe in framework.recipes
     if precision != "fp16" or recipe == "haiku-resnet"
 ]

@@ -64,26 +64,22 @@ class OracleCheck:
     def run(self, out: Path) -> Outcome:
         """Leaves two run folders in `out`: "ours", and one named after the framework."""
         case, settings = self.case, self.settings
+        our_folder = out.absolute() / OUR_FOLDER
         in_epochs = settings.epochs * (settings.train_samples or 0) // settings.batch_size
         schedule_steps = settings.train_steps or in_epochs
         problem = asdict(settings) | {"framework": case.framework, "schedule_steps": schedule_steps}
         with tempfile.TemporaryDirectory(prefix="minitrain-oracle-") as name:
             scratch = Path(name)
             (scratch / exchange.PROBLEM).write_text(json.dumps(problem))
-            job = run_ranks(
-                self.ranks, ["-m", "minitrain.oracles.ours", scratch, out.absolute() / OUR_FOLDER]
-            )
+            job = run_ranks(self.ranks, ["-m", "minitrain.oracles.ours", scratch, our_folder])
             if (scratch / exchange.REFUSAL).exists():
                 raise UsageError((scratch / exchange.REFUSAL).read_text(encoding="utf-8"))
-            if job.returncode:
-                raise reference_process.failure("minitrain's run", job.returncode, job.stdout + job.stderr)
+            reference_process.require_success("minitrain's run", job)
             ours, inputs = exchange.load(scratch / exchange.OURS), exchange.load(scratch / exchange.INPUTS)
             if self.python is None:
                 ours, theirs = recordings.folded(ours, inputs), recordings.load(case)
             else:
                 reference_process.run_reference(case, self.python, scratch)
                 theirs = exchange.load(scratch / exchange.THEIRS)
-        reference_folder.write(
-            out / case.framework, case.framework, theirs, inputs, read_config(out / OUR_FOLDER)
-        )
+        reference_folder.write(out / case.framework, case.framework, theirs, inputs, read_config(our_folder))
         return Outcome(differences(ours, theirs, case), theirs, inputs)

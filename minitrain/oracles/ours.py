@@ -88,9 +88,8 @@ def train(scratch: Path, out: Path) -> None:
     inputs = inputs_of(trainer, steps)
     trainer.fit(out, overwrite=True)
     unprocessed = trainer.test_examples.arrays  # `predict` scales images itself.
-    test_logits = trainer.predict(
-        unprocessed[0][: len(inputs["test_x"])] if unprocessed else inputs["test_x"]
-    )
+    test_x = unprocessed[0][: len(inputs["test_x"])] if unprocessed else inputs["test_x"]
+    test_logits = trainer.predict(test_x)
     if trainer.comm.rank == 0:
         exchange.save(scratch / exchange.INPUTS, inputs)
         notes.finish(scratch / exchange.OURS, test_logits, {}, "numpy")

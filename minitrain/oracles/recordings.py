@@ -37,9 +37,8 @@ def folded(notes: Tensors, inputs: Tensors) -> Tensors:
     start = np.concatenate([tensor.ravel() for tensor in exchange.named_under("weights/", inputs).values()])
     given = {"0/inputs/starting weights": start, "0/inputs/first batch": inputs["x"][0]}
     tensors = given | {key: value for key, value in notes.items() if key[0].isdigit()}
-    return {key: value for key, value in notes.items() if "/" not in key} | {
-        key: fold(value) for key, value in tensors.items()
-    }
+    series = {key: value for key, value in notes.items() if "/" not in key}
+    return series | {key: fold(value) for key, value in tensors.items()}
 
 
 def save(case: Case, notes: Tensors) -> None:
@@ -48,7 +47,6 @@ def save(case: Case, notes: Tensors) -> None:
     packed = {key: value for key, value in notes.items() if key not in tensors and key != "seconds"}
     packed["sizes"] = np.array(json.dumps({key: value.size for key, value in tensors.items()}).encode())
     packed["values"] = np.concatenate(list(tensors.values()))
-    FOLDER.mkdir(exist_ok=True)
     np.savez_compressed(FOLDER / f"{case}.npz", **packed)  # type: ignore[arg-type]
 
 

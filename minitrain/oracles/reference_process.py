@@ -5,13 +5,13 @@ import os
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import CompletedProcess
 
-from minitrain.comm.supervision.spawn import kill_tree
+from minitrain.comm.supervision.spawn import finish, kill_tree, start_command
 from minitrain.errors import RunError, UsageError
 from minitrain.oracles.cases import FRAMEWORKS, Case
 
@@ -33,13 +33,7 @@ def find_python(framework: str, python: str | None) -> str:
             f"--python must be an interpreter, such as .venv-{framework}/bin/python, not {python}"
         )
     found = os.path.abspath(found)  # Not resolved: a venv's python is a link out of the venv.
-    probe = subprocess.run(
-        [found, "-c", _PROBE, *FRAMEWORKS[framework].modules],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    probe = finish(start_command([found, "-c", _PROBE, *FRAMEWORKS[framework].modules]), timeout=None)
     _, answered, missing = probe.stdout.rpartition("missing:")
     if not answered:
         raise UsageError(f"{found} does not run as a Python 3 interpreter")
@@ -55,42 +49,32 @@ def find_python(framework: str, python: str | None) -> str:
 def run_reference(case: Case, python: str, scratch: Path) -> None:
     """Train on the problem in `scratch`. A replica that fails ends the other, which would wait for ever."""
     framework = FRAMEWORKS[case.framework]
+    script = "in_haiku" if case.recipe == "haiku-resnet" else framework.script
     # A copy, since putting this package's home on the path would put its NumPy there too.
     shutil.copytree(Path(__file__).with_name("references"), scratch / "references")
-    environment = {**os.environ, **_ENVIRONMENT}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+    environment = _ENVIRONMENT | {"PYTHONPATH": path}
     if case.framework == "mlx":  # What mlx.launch would do, but that exits with 0 even when its ranks fail.
         (scratch / "ring.json").write_text(json.dumps([[f"127.0.0.1:{port}"] for port in _free_ports(2)]))
         environment["MLX_HOSTFILE"] = str(scratch / "ring.json")
-    replicas: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in range(framework.processes):
-            with (scratch / f"{rank}.log").open("wb") as log:
-                replica = subprocess.Popen(
-                    [python, "-m", f"references.{framework.scripts[case.recipe]}"],
-                    cwd=scratch,
-                    env=environment | {"RANK": str(rank), "MLX_RANK": str(rank)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                )
-            replicas.append(replica)
-        while (statuses := [replica.poll() for replica in replicas]) != [0] * len(replicas):
-            for rank, status in enumerate(statuses):
-                if status:
-                    output = (scratch / f"{rank}.log").read_text(errors="replace")
-                    raise failure(f"the {case.framework} reference", status, output)
-            time.sleep(0.05)
-    finally:
-        for replica in replicas:
-            if replica.poll() is None:
-                kill_tree(replica.pid)
-                replica.wait()
+    replicas = []
+    with ThreadPoolExecutor() as pool:
+        try:
+            for rank in range(framework.processes):
+                own = environment | {"RANK": str(rank), "MLX_RANK": str(rank)}
+                replicas.append(start_command([python, "-m", f"references.{script}"], own, folder=scratch))
+            for ended in as_completed([pool.submit(finish, replica, None) for replica in replicas]):
+                require_success(f"the {case.framework} reference", ended.result())
+        finally:
+            for replica in replicas:
+                if replica.poll() is None:
+                    kill_tree(replica.pid)
 
 
-def failure(who: str, status: int, output: str) -> RunError:
-    ending = "\n".join(output.strip().splitlines()[-20:])
-    return RunError(f"{who} failed with status {status}. Its output ends:\n{ending}")
+def require_success(who: str, job: CompletedProcess[str]) -> None:
+    if job.returncode:
+        ending = "\n".join((job.stdout + job.stderr).strip().splitlines()[-20:])
+        raise RunError(f"{who} failed with status {job.returncode}. Its output ends:\n{ending}")
 
 
 def _free_ports(count: int) -> list[int]:

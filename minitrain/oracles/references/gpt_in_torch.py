@@ -41,8 +41,6 @@ class GELU(nn.Module):
 
 
 class GPT(nn.Module):
-    flattened_channels = 1
-
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(CONTEXT, WIDTH)

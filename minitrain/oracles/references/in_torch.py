@@ -19,8 +19,6 @@ from .exchange import LR_DECAY_EVERY, REPLICAS, THEIRS, Array, Notes, Problem, T
 
 
 class ConvNet(nn.Module):
-    flattened_channels = 20
-
     def __init__(self) -> None:
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(1, 10, 5), nn.BatchNorm2d(10)
@@ -34,8 +32,6 @@ class ConvNet(nn.Module):
 
 
 class MLP(nn.Module):
-    flattened_channels = 1
-
     def __init__(self) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(784, 256), nn.Linear(256, 10)
@@ -83,7 +79,7 @@ def train(problem: Problem) -> None:
     language_model = {"gpt": gpt_in_torch.GPT, "llama": llama_in_torch.Llama}.get(problem.recipe)
     image_model = MLP if problem.recipe == "mlp" else ConvNet
     model: Any = language_model(problem.vocabulary) if language_model else image_model()
-    channels = model.flattened_channels
+    channels = model.conv2.out_channels if isinstance(model, ConvNet) else 1  # Of the image that fc1 reads.
     start = {name: to_torch(name, values, channels) for name, values in problem.weights.items()}
     model.load_state_dict(dict(model.named_buffers()) | start)
     model.to(device)

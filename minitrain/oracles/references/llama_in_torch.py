@@ -43,8 +43,6 @@ def linear(inputs: int, outputs: int) -> Any:
 
 
 class Llama(nn.Module):
-    flattened_channels = 1
-
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, WIDTH)
