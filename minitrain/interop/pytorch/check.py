@@ -62,16 +62,11 @@ def check(
     if unknown := mesh.keys() - _MESH:
         raise UsageError(f"check has no option {min(unknown)}; for a mesh it takes {', '.join(_MESH)}")
     sizes = EngineOptions(**mesh)
-    ranks = (
-        comm.size
-        if comm
-        else validation.whole_number("ranks", least_ranks(mesh) if ranks is None else ranks, 1)
-    )
+    ranks = least_ranks(mesh) if ranks is None else ranks
+    ranks = comm.size if comm else validation.whole_number("ranks", ranks, 1)
     our_replicas = max(ranks // (sizes.tp_size * sizes.pp_size * sizes.cp_size), 1)
-    steps, replicas = (
-        validation.whole_number("steps", steps, 1),
-        validation.whole_number("replicas", replicas, 1),
-    )
+    steps = validation.whole_number("steps", steps, 1)
+    replicas = validation.whole_number("replicas", replicas, 1)
     tolerance, x, targets = validation.amount("tolerance", tolerance), as_array(x), as_array(targets)
     if not len(x) == len(targets) >= max(our_replicas, replicas):
         raise UsageError(
@@ -81,9 +76,8 @@ def check(
     x = x.astype(np.int64 if is_tokens else np.float64)
     targets = targets.astype(np.float64) if targets.dtype.kind == "f" else targets
 
-    module, torch_optimizer = _their_copy(
-        module, torch_optimizer or torch.optim.SGD(module.parameters(), lr=0.01)
-    )
+    torch_optimizer = torch_optimizer or torch.optim.SGD(module.parameters(), lr=0.01)
+    module, torch_optimizer = _their_copy(module, torch_optimizer)
     twins = paired(_our_copy(model), module, layouts_of(model, x.shape[1:]))
     at_start, lr = copy.deepcopy(twins), float(torch_optimizer.param_groups[0]["lr"])
     plan = Plan(
@@ -127,11 +121,8 @@ def _differences(
 ) -> Iterator[tuple[str, float, Callable[[], str]]]:
     """Each place, its error and a way to explain it, in the order in which a step computes them."""
     error = min(relative_error(way, theirs.outputs) for way in (ours.outputs, channels_first(ours.outputs)))
-    yield (
-        "the outputs",
-        error,
-        lambda: "smaller differences have grown, or the run diverges; try a lower rate",
-    )
+    cause = "smaller differences have grown, or the run diverges; try a lower rate"
+    yield "the outputs", error, lambda: cause
     error = relative_error(np.array(ours.loss), np.array(theirs.loss), 1e-4)
     yield "the loss", error, partial(update_causes.of_loss, ours.loss, theirs.loss, len(plan.x) // replicas)
 

@@ -1,6 +1,5 @@
 """Where two forward passes first differ, found by listening to the layers of both, and the likely cause."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import permutations
@@ -20,16 +19,13 @@ Call = tuple[str, Array, Array]  # The name of a layer's first parameter, its in
 
 
 def locate(twins: Twins, plan: Plan, ranks: int, replicas: int, tolerance: float) -> tuple[str, str]:
-    """The place and the cause, for twins at their starting weights whose outputs differ."""
-    twins = copy.deepcopy(twins)
+    """The place and the cause, for twins at their starting weights whose outputs differ. It uses them up."""
     once, again = (as_array(forward(twins.module, plan.x)) for _ in range(2))
     if not np.isfinite(once).all():
         return "the outputs", "PyTorch's are not finite"
     if not np.array_equal(once, again):
-        return (
-            "the outputs",
-            "the module draws random numbers, as F.dropout does; nn.Dropout would be switched off",
-        )
+        cause = "the module draws random numbers, as F.dropout does; nn.Dropout would be switched off"
+        return "the outputs", cause
     # The first rank's examples lead the batch on both sides.
     x, their_x = (np.array_split(plan.x, parts)[0] for parts in (ranks, replicas))
     ours, theirs = _listen(twins, plan.start, x, their_x)
@@ -91,12 +87,9 @@ def _tap(layer: nn.Layer, twin: Any, name: str, ours: list[Call], theirs: list[C
 def _agree(theirs: Array, channels: int, tolerance: float, ours: Array) -> bool:
     """On the examples that both have. `channels` are those of a flattened image, and otherwise 1."""
     ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
-    ways = (
-        [ours, channels_first(ours)]
-        if ours.ndim == 4
-        else [Layout(flattened=[(-1, channels)]).to_torch(ours)]
-    )
-    return any(relative_error(way, theirs) <= tolerance for way in ways)
+    if ours.ndim != 4:
+        ours = Layout(flattened=[(-1, channels)]).to_torch(ours)
+    return any(relative_error(way, theirs) <= tolerance for way in (ours, channels_first(ours)))
 
 
 def _between(ours: Array, theirs: Array, previous: str, tolerance: float) -> str:

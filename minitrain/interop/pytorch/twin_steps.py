@@ -90,11 +90,10 @@ def torch_step(twins: Twins, plan: Plan, optimizer: Any, loss: Any, replicas: in
         total += value.item()
         means = [mean + t * len(share) / len(plan.x) for mean, t in zip(means, statistics, strict=True)]
     _assign(statistics, means)
-    found = {name: twins.tensor(name).grad for name in parameters}
-    gradients = {
-        name: np.zeros(parameters[name].shape) if g is None else twins.ours(name, g)
-        for name, g in found.items()
-    }
+    gradients = {}
+    for name, parameter in parameters.items():
+        gradient = twins.tensor(name).grad
+        gradients[name] = np.zeros(parameter.shape) if gradient is None else twins.ours(name, gradient)
     optimizer.step()
     return Step(np.concatenate(outputs), total, gradients, twins.weights())
 

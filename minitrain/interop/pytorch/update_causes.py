@@ -55,15 +55,10 @@ def of_weight(twins: Twins, name: str, plan: Plan, torch_optimizer: Any) -> str:
         )
     if str(ours["class"]).removesuffix("W") != kind.removesuffix("W"):
         causes.append(f"the optimiser is {ours['class']} here and {kind} in PyTorch")
-    theirs = {
-        "bias_correction": True,
-        **group,
-        **dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False)),
-    }
+    betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+    theirs = {"bias_correction": True, **group, **betas}
     settings = {"amsgrad": False, "dampening": 0, "maximize": False, **ours, "lr": plan.lr}
-    causes += [
-        f"the optimiser's {key} is {value} here and {theirs[key]} in PyTorch"
-        for key, value in settings.items()
-        if key != "weight_decay" and theirs.get(key, value) != value
-    ]
+    for key, value in settings.items():
+        if key != "weight_decay" and theirs.get(key, value) != value:
+            causes.append(f"the optimiser's {key} is {value} here and {theirs[key]} in PyTorch")
     return "; and ".join(causes)
