@@ -9,8 +9,8 @@ oracles: $(DEV) $(ORACLE_VENVS) ## Check every recipe against JAX, MLX, torch-xl
 	.venv-torch/bin/python -c "import scipy, torchvision"
 	.venv-torch/bin/pytest -m live tests/data
 
-oracles-ci: $(DEV) .venv-jax/.installed .venv-mlx/.installed .venv-torch-cpu/.installed ## In fp64: JAX, MLX, and the GPT and Llama in PyTorch
-	$(BIN)/pytest -m live tests/oracles -k "fp64 and (jax or mlx or torch-gpt or torch-llama)"
+oracles-ci: $(DEV) .venv-jax/.installed .venv-mlx/.installed .venv-torch-cpu/.installed ## In fp64: JAX, MLX and PyTorch
+	$(BIN)/pytest -m live tests/oracles -k "fp64 and (jax or mlx or torch-)"
 
 record-oracles: $(DEV) $(ORACLE_VENVS) ## Remake the recorded references and print the docs' table
 	$(BIN)/python -m tests.oracles.record $(ARGS)

@@ -12,7 +12,8 @@ from minitrain.nn.hyperparameters import public_settings
 
 LayerSettings = dict[str, dict[str, Any]]
 
-_ONLY_FOR_TRAINING = ("rate", "dropout", "balance")  # The weights mean the same with any value of these.
+# The weights mean the same with any value of these.
+_ONLY_FOR_TRAINING = ("rate", "dropout", "balance", "unbiased")
 
 
 def layer_settings(model: nn.Layer) -> LayerSettings:

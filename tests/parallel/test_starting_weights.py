@@ -121,6 +121,16 @@ def rewrite_state(path, change):
         file.attrs["state_checksum"] = zlib.crc32(text)
 
 
+def test_a_checkpoint_loads_under_another_rule_for_the_running_variance():
+    def engine(unbiased):
+        return Engine(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm(4, unbiased=unbiased)), seed=int(unbiased))
+
+    first, second = engine(True), engine(False)
+    first.save("state.h5")
+    second.load("state.h5")
+    assert second.weights_sha256() == first.weights_sha256()
+
+
 def test_a_checkpoint_knows_its_model():
     first = trained(attending())
     first.save("state.h5")
