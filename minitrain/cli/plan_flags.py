@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from minitrain.cli.common.flags import add_training_flags
 from minitrain.cli.common.quantities import PREFIXES, bandwidth, byte_count, quantity, whole_numbers
-from minitrain.data.text.token_files import TOKEN_TYPES
 from minitrain.errors import UsageError
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.plan.gpu.cluster import CLUSTERS
@@ -15,7 +15,7 @@ from minitrain.plan.planner import MOST_TENSOR_RANKS, fewest_ranks
 from minitrain.plan.shape import ModelShape, read_model_config, shape_of_config, shape_of_recipe
 from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
-from minitrain.train.settings import CHOICES, Settings
+from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
 _SHAPE = ("layers", "heads", "width", "kv_heads", "ffn_width", "experts", "active_experts")
@@ -37,13 +37,19 @@ _LARGEST = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = quantity(PREFIXES | {"b": 1e9}, "7.5e9 or 7.5B", least=1)
     model = parser.add_mutually_exclusive_group(required=True).add_argument
-    model("--parameters", type=count, metavar="7.5e9", help="plan for any model of this size")
+    model(
+        "--parameters", type=count, metavar="7.5e9", help="any model of this size; by default fp32 and Adam"
+    )
     model("--recipe", choices=list(RECIPES), help="plan for a recipe's model, with its defaults")
     model("--model", metavar="SOURCE", help="plan for a Hugging Face config: its file, its folder or hf:NAME")
     add = parser.add_argument
     add("--ranks", type=whole_numbers, metavar="1,4,64,1024", help="rank counts")
     add("--memory", type=byte_count, metavar="32GB", help="a rank's memory: show what fits")
     add("--json", action="store_true", help="print a list of objects, in bytes and seconds")
+    add("--data", metavar="NAME|PATH", help="a named image set need not be on disk")
+    add("--vocabulary", type=int, metavar="V", help="a language model's, in place of that of --data")
+    add("--pipeline", metavar="|".join([*SCHEDULES, "FILE"]))
+    add("--meshes", action="store_true", help="try every mesh and ZeRO stage, and rank those that fit")
     drawn = "draw the first row's step: as text, or in a .png, .svg or .pdf"
     add("--timeline", nargs="?", const="", metavar="FILE", help=drawn)
 
@@ -52,37 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attention", choices=ATTENTION, help="default: flash")
     add("--sequence-parallel", action="store_true", help="also split what tensor ranks repeat")
 
-    add = parser.add_argument_group("as in training (with --parameters: fp32 and Adam)").add_argument
-    add("--precision", choices=CHOICES["precision"])
-    add("--optimizer", choices=CHOICES["optimizer"])
-    add("--momentum", type=float)
-    add("--ema", type=float, metavar="DECAY")
-    add("--batch-size", type=int, metavar="B")
-    add("--per-rank-batch-size", type=int, metavar="b")
-    add("--micro-batch-size", type=int, metavar="M")
-    add("--exact", action="store_true")
-    add("--data", metavar="NAME|PATH", help="a named image set need not be on disk")
-    add("--token-type", choices=TOKEN_TYPES)
-    add("--image-size", type=int, metavar="N")
-    add("--hidden", type=whole_numbers, metavar="256,256")
-    add("--arch", metavar="resnet20")
-    add("--bucket-size", type=byte_count, metavar="512KiB")
-    for name in (*_SHAPE, "context", "lora_rank"):
-        add(flag(name), type=int)
-    add("--vocabulary", type=int, metavar="V", help="a language model's, in place of that of --data")
-    add("--dropout", type=float, metavar="RATE")
-    add("--recompute", action="store_true")
-
-    add = parser.add_argument_group("a mesh, with --recipe or --model").add_argument
-    add("--tp-size", type=int, metavar="T")
-    add("--pp-size", type=int, metavar="P")
-    add("--cp-size", type=int, metavar="C")
-    add("--ep-size", type=int, metavar="X")
-    add("--pipeline", metavar="|".join([*SCHEDULES, "FILE"]))
-    add("--virtual-stages", type=int, metavar="V")
-    add("--context-blocks", type=int, metavar="K")
-    add("--slices", type=int, metavar="S")
-    add("--meshes", action="store_true", help="try every mesh and ZeRO stage, and rank those that fit")
+    as_in_training = {*_OF_A_RECIPE, *_MESH, *_SETTINGS, "per_rank_batch_size"} - {"data", "pipeline"}
+    add_training_flags(parser, only=set(map(flag, as_in_training)))
+    parser.set_defaults(**dict.fromkeys(as_in_training))
 
     add = parser.add_argument_group(
         "step time: without --gpu, give --bandwidth and one of the two rates"

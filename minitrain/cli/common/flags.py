@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from typing import Any
 
 from minitrain.cli.common.quantities import byte_count, whole_numbers
@@ -24,11 +25,12 @@ def _schedule(text: str) -> str:
     return text if text in SCHEDULES else os.path.abspath(text)
 
 
-def add_training_flags(parser: argparse.ArgumentParser) -> None:
+def add_training_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     switch = {"action": argparse.BooleanOptionalAction}
 
     def add(names: str, text: str, **options: Any) -> None:
-        group.add_argument(*names.split(), help=text, default=argparse.SUPPRESS, **options)
+        if only is None or names.split()[0] in only:
+            group.add_argument(*names.split(), help=text, default=argparse.SUPPRESS, **options)
 
     group = parser.add_argument_group("what to train")
     add("--recipe", "sets the defaults of all other flags (default: mlp)", choices=list(RECIPES))
