@@ -9,9 +9,10 @@ from tabulate import tabulate
 
 from minitrain import validation
 from minitrain.check.run_folders import recorded_difference
+from minitrain.cli.common.outputs import require_picture
 from minitrain.compare.curves import read_curve
 from minitrain.compare.log_columns import columns_called
-from minitrain.compare.plot import require_plottable, save_aligned
+from minitrain.compare.plot import save_plot
 from minitrain.compare.settings_diff import differing_settings
 from minitrain.compare.tensor_diff import tensor_differences
 from minitrain.compare.verdict import judge
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     validation.amount("--tolerance", args.tolerance)
     if args.plot:
-        require_plottable(args.plot)
+        require_picture("--plot", args.plot)
     if args.steps_per_epoch is not None:
         validation.whole_number("--steps-per-epoch", args.steps_per_epoch, least=1)
     paths, pattern = [args.base, *args.others], None if args.pattern is None else _compiled(args.pattern)
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
                 print(difference.findings)
                 agree &= not (difference.by_bits and difference.findings.largest_error > args.tolerance)
     if args.plot:
-        save_aligned(args.plot, [verdict.alignment for verdict in verdicts], args.tolerance)
+        save_plot(args.plot, [verdict.alignment for verdict in verdicts], args.tolerance)
         print(f"\nPlot: {args.plot}")
     return 0 if agree else 1
 

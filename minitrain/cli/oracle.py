@@ -5,13 +5,15 @@ import importlib.util
 import itertools
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
-from minitrain.cli.common.outputs import claim_folder, folder_name
+from minitrain.cli.common.outputs import claim_folder, folder_name, require_picture
+from minitrain.compare.alignment import alignments
 from minitrain.compare.curves import read_curve
-from minitrain.compare.plot import require_plottable, save_plot
+from minitrain.compare.plot import save_plot
 from minitrain.oracles.bounds import KINDS, Difference, bound_for
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, OracleCheck
@@ -57,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     options = ("stage", "ranks", "steps", "python", "recorded", *MESH_SETTINGS)
     check = OracleCheck(case, **{name: getattr(args, name) for name in options})
     if args.plot:
-        require_plottable(args.plot)
+        require_picture("--plot", args.plot)
     out = claim_folder(args.out, args.overwrite) if args.out else new_folder(f"oracle-{case}")
     print(f"Training {case.recipe} for {check.steps} steps in {case.precision}...", file=sys.stderr)
     # An exception, unlike the default death, ends the ranks and the replicas on its way out.
@@ -75,11 +77,16 @@ def run(args: argparse.Namespace) -> int:
     print(_table(outcome.differences), end="\n\n")
     print(f"Run folders: {out / OUR_FOLDER} {out / case.framework}")
     if args.plot or importlib.util.find_spec("matplotlib"):
-        names = {case.framework: case.framework, OUR_FOLDER: "minitrain"}
-        curves = [read_curve(out / folder).named(name) for folder, name in names.items()]
+        reference = replace(read_curve(out / case.framework), name=case.framework)
+        own = replace(read_curve(out / OUR_FOLDER), name="minitrain")
         plot = args.plot or out / "curves.png"
         bound = bound_for(case, "loss", check.steps)
-        save_plot(plot, curves, bound, title=f"{case.recipe} in {case.precision}, {ours}")
+        save_plot(
+            plot,
+            alignments(reference, own, None)[:1],
+            bound,
+            title=f"{case.recipe} in {case.precision}, {ours}",
+        )
         print(f"Plot: {plot}")
     else:
         print("There is no plot, since that needs matplotlib: pip install matplotlib")

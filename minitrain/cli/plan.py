@@ -5,6 +5,7 @@ import json
 import textwrap
 from pathlib import Path
 
+from minitrain.cli.common.outputs import require_picture
 from minitrain.cli.plan_flags import add_arguments as add_arguments
 from minitrain.cli.plan_flags import check_flags, settings_and_shape
 from minitrain.cli.plan_gpus import plan_on_gpus
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None and value is not False}
     check_flags(given)
     if args.timeline:
-        drawing.require_drawable(Path(args.timeline))
+        require_picture("--timeline", Path(args.timeline))
     settings, shape = settings_and_shape(given)
     plan = plan_on_gpus(args, settings, shape) if args.gpu and shape else plan_own_runs(args, settings, shape)
     timeline = None if args.timeline is None else plan.timeline()

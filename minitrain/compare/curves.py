@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,6 @@ class Curve:
     steps_per_epoch: int | None = None
     column: str = "loss"
     step_column: str | None = None
-
-    def named(self, name: str) -> "Curve":
-        return replace(self, name=name)
 
 
 def read_curve(

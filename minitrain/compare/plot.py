@@ -7,27 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from minitrain.compare.alignment import Alignment, alignments
+from minitrain.compare.alignment import Alignment
 from minitrain.compare.curves import Curve
 from minitrain.compare.verdict import gaps
-from minitrain.errors import UsageError, import_extra
+from minitrain.errors import import_extra
 
-_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 _DASHES = ("-", "--", ":", "-.")
 
 
-def require_plottable(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS or path.is_dir():
-        raise UsageError(f"--plot must be a file that ends in {', '.join(_FORMATS)}, not {path}")
-    import_extra("matplotlib", "--plot")
-
-
-def save_plot(path: Path, curves: Sequence[Curve], tolerance: float | None, title: str = "") -> None:
-    """For curves that number their steps alike."""
-    save_aligned(path, [alignments(curves[0], curve, None)[0] for curve in curves[1:]], tolerance, title)
-
-
-def save_aligned(path: Path, ways: Sequence[Alignment], tolerance: float | None, title: str = "") -> None:
+def save_plot(path: Path, ways: Sequence[Alignment], tolerance: float | None, title: str = "") -> None:
     curves = [ways[0].base, *(way.other for way in ways)]
     figure = import_extra("matplotlib.figure", "--plot").Figure(figsize=(8, 5.5), layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from minitrain.errors import UsageError, import_extra
+from minitrain.errors import import_extra
 from minitrain.parallel.schedules import BACKWARD, FORWARD, WEIGHTS
 from minitrain.plan.simulator import Timeline
 
 KEY = """F3 is micro-batch 3's forward pass, B its backward pass, and W its weights' gradient if that is separate.
 A rank's pipeline stages take capital and small letters in turn. A dot is idle time."""
 
-_FORMATS = (".png", ".svg", ".pdf")
 _COLUMNS = 100
 _MOST_PASSES_LABELLED = 80  # On one rank.
 # A rank's pipeline stages take the darker and the lighter shade in turn.
@@ -33,12 +32,6 @@ def as_text(timeline: Timeline) -> str:
             cells[first : first + room] = label.ljust(room, "-") if len(label) <= room else letter * room
         lines.append(f"rank {rank:>{len(str(len(timeline.passes) - 1))}} {''.join(cells)}")
     return "\n".join(lines)
-
-
-def require_drawable(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS or path.is_dir():
-        raise UsageError(f"--timeline takes a file that ends in {', '.join(_FORMATS)}, not {path}")
-    import_extra("matplotlib", "--timeline FILE")
 
 
 def draw_passes(axes: Any, timeline: Timeline) -> None:

@@ -4,10 +4,11 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, import_extra
 from minitrain.runs.folder_writer import named_folder
 
 _ADVICE = "choose another --out, or use --overwrite"
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
 def folder_name(text: str) -> Path:
@@ -16,6 +17,12 @@ def folder_name(text: str) -> Path:
         return named_folder(text)
     except UsageError as error:
         raise ArgumentTypeError(str(error)) from error
+
+
+def require_picture(flag: str, path: Path) -> None:
+    if path.suffix.lower() not in _PICTURES or path.is_dir():
+        raise UsageError(f"{flag} must be a file that ends in {', '.join(_PICTURES)}, not {path}")
+    import_extra("matplotlib", f"{flag} FILE")
 
 
 def claim_file(out: Path, overwrite: bool, is_ours: Callable[[Path], bool] = lambda path: False) -> None:
