@@ -3,6 +3,8 @@
 import errno
 import importlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -21,6 +23,15 @@ class UsageWarning(UserWarning):
 def warn(message: str) -> None:
     """Under mpirun, call it on one rank only."""
     warnings.warn(message, UsageWarning, stacklevel=2)
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Put the place, such as a file, in front of any complaint about bad input."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from error
 
 
 def explained(error: OSError) -> UsageError | RunError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 from minitrain.text_table import lines_of, rows_of, separator_of
 
 # Canvas's gradebook has "ID" and "Student"; Moodle's grading worksheet has "Identifier" and "Full name".
@@ -21,7 +21,7 @@ class Candidate:
 
 def read_table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[tuple[int, dict[str, str]]]]:
     """The columns' names in lower case, and each row's line and cells. The header has one of the `wanted` names."""
-    try:
+    with naming(path):
         lines = list(lines_of(path.read_bytes()))
         for separator in dict.fromkeys([separator_of(lines, 2).replace(" ", ","), ",", ";", "\t"]):
             start = next((n for n, line in enumerate(lines) if {*_names(line, separator)} & {*wanted}), None)
@@ -40,8 +40,6 @@ def read_table(path: Path, wanted: Sequence[str]) -> tuple[list[str], list[tuple
             raise UsageError(
                 f"line {long[0]} has more cells than the header; put a cell with {separator!r} in quotes"
             )
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
     return header, [(number, dict(zip(header, cells, strict=False))) for number, cells in rows]
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from minitrain.data.text.jsonl import Row, naming, read_rows
+from minitrain.data.text.jsonl import Row, read_rows
 from minitrain.data.text.masking import Document, document_of, text_of
 from minitrain.data.text.packing import packed, padded
 from minitrain.data.text.text_data import Text, largest_token
 from minitrain.data.text.tokenizing import END, Characters, Tokenizer
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 from minitrain.nn.arrays import Array
 from minitrain.nn.checks.tokens import IGNORED
 

@@ -14,7 +14,7 @@ from minitrain.data.text.text_data import Text, largest_token
 from minitrain.data.text.token_files import nanogpt_characters, open_tokens
 from minitrain.data.text.tokenizing import Characters, Tokenizer, encode_in_pieces
 from minitrain.data.text.windows import Tokens, split
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 from minitrain.nn.arrays import Array
 
 _BLOCK = 1 << 20  # Tokens that are looked at together.
@@ -24,10 +24,8 @@ def windows_of_text(
     files: list[list[Path]], context: int, vocabulary: int | None, tokenizer: Callable[[], Tokenizer] | None
 ) -> Text:
     characters = "" if tokenizer else "".join(sorted({c for some in files for c in _characters_in(some)}))
-    try:
+    with naming(_name(files[0])):
         opened = tokenizer() if tokenizer else Characters(characters)
-    except UsageError as error:
-        raise UsageError(f"{_name(files[0])}: {error}") from error
     streams = []
     for some in files:
         tokens = io.BytesIO()  # It grows in place, where joining a list of arrays would hold them twice.

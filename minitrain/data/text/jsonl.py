@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from minitrain.data.text.tokenizing import Message
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 
 _FORMS = (("text",), ("prompt", "completion"), ("messages",))
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -35,14 +34,6 @@ def read_rows(path: Path) -> Iterator[Row]:
                 where = f"{path}, line {number}"
                 with naming(where):
                     yield _row(where, _parsed(line))
-
-
-@contextmanager
-def naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from error
 
 
 def _parsed(line: str) -> dict[str, Any]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from minitrain.data.text.corpus import kind_of
 from minitrain.data.text.from_text import tokens_of_text
-from minitrain.data.text.jsonl import naming, read_rows
+from minitrain.data.text.jsonl import read_rows
 from minitrain.data.text.masking import tokens_of
 from minitrain.data.text.text_data import largest_token
 from minitrain.data.text.tokenizing import Tokenizer
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 from minitrain.files import replacing
 from minitrain.nn.arrays import Array, DType
 

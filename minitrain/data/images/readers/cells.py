@@ -8,14 +8,14 @@ from pathlib import Path
 
 from minitrain import text_table
 from minitrain.data.images.readers.formats import CONVERT, content_of
-from minitrain.errors import UsageError
+from minitrain.errors import UsageError, naming
 
 _PIXELS_IN_ONE_CELL = re.compile(r'(^|,)"?(\d+ ){63,}\d+"?(,|$)')
 
 
 def rows_in(path: Path, least_columns: int) -> Iterator[text_table.Row]:
     content = content_of(path)
-    try:
+    with naming(path):
         lines = text_table.lines_of(content)
         head = list(itertools.islice(lines, 80))
         last = [line for line in head if line.strip()][-2:]
@@ -23,8 +23,6 @@ def rows_in(path: Path, least_columns: int) -> Iterator[text_table.Row]:
             raise UsageError(f"holds all of an image's pixels in one cell, {CONVERT}")
         separator = text_table.separator_of(head, least_columns)
         yield from text_table.rows_of(itertools.chain(head, lines), separator)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
 
 
 @lru_cache(maxsize=1 << 16)  # Pixels take few values, and looking one up is quicker than parsing it.
