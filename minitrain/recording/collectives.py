@@ -10,8 +10,8 @@ import numpy as np
 from minitrain.comm import Communicator
 from minitrain.comm.messages import Message
 from minitrain.nn.arrays import Array
+from minitrain.nn.checks.wrapping import Wrapping
 from minitrain.recording.fingerprint import Fingerprint, fingerprint
-from minitrain.recording.wrapping import Wrapping
 
 _WRAPPED = (
     *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "all_to_all_unequal", "shift", "broadcast"),

@@ -13,16 +13,16 @@ from minitrain import nn
 from minitrain.engine.engine import Engine
 from minitrain.engine.token_blocks import PerBlock
 from minitrain.nn.arrays import Array, Cache
+from minitrain.nn.checks.wrapping import Wrapping
 from minitrain.nn.containers import Wrapper
 from minitrain.nn.kernels.half import narrow
-from minitrain.nn.layer import held, is_plain, walk
+from minitrain.nn.layer import is_plain, members, walk
 from minitrain.nn.lora import LoRA
 from minitrain.parallel.experts import ExpertParallel
 from minitrain.parallel.sharded_model import OuterUnit
 from minitrain.parallel.slicing import Slicing
 from minitrain.recording.entries import Key
 from minitrain.recording.parts import Part, Tokens, activation_parts, parameter_parts, split_after
-from minitrain.recording.wrapping import Wrapping
 
 Position = tuple[str, str, int | None]  # The pass, the layer or unit, and the micro-batch.
 
@@ -90,7 +90,7 @@ class LayerRecorder:
                 wrapping.wrap(zero_stage, "backward", partial(self._stage_backward, unit.name))
                 wrapping.wrap(unit, "forward", partial(self._unit_forward, start))
                 wrapping.wrap(unit, "backward", self._unit_backward)
-                self._attach_to(unit.layer, wrapping, set())
+                self._attach_to(unit.layer, wrapping)
             for link in group:
                 inside = walk(link.layer, every_name=True)
                 uses.update(layer.name for _, layer in inside if isinstance(layer, nn.Layer))
@@ -109,28 +109,23 @@ class LayerRecorder:
         finally:
             self.position = outer
 
-    def _attach_to(self, layer: nn.Layer, wrapping: Wrapping, seen: set[int]) -> None:
-        """Wrappers and plain containers differ from mesh to mesh, and compute nothing, so they are passed over.
-
-        `walk` would not do: it follows names, and in 16 bits a Chain runs copies of its containers that have none.
-        """
-        seen.add(id(layer))
-        own = [member for _, member in held(vars(layer).items())]
-        if isinstance(layer, LoRA):
-            own = [*layer.named_parameters().values()]
-        if isinstance(layer, ExpertParallel):
-            wrapping.wrap(layer, "forward", self._unrecorded)
-            wrapping.wrap(layer, "backward", self._unrecorded)
-        elif isinstance(layer, PerBlock):
-            wrapping.wrap(layer, "gradients_of_block", self._of_block)
-        elif not (isinstance(layer, Wrapper) or is_plain(layer, nn.Sequential) or is_plain(layer, nn.Chain)):
-            parameters = list(dict.fromkeys(member for member in own if isinstance(member, nn.Parameter)))
-            wrapping.wrap(layer, "forward", partial(self._forward, layer, parameters))
-            trained = [parameter for parameter in parameters if not parameter.frozen]
-            wrapping.wrap(layer, "backward", partial(self._backward, layer, trained))
-        for member in own:
-            if isinstance(member, nn.Layer) and id(member) not in seen:
-                self._attach_to(member, wrapping, seen)
+    def _attach_to(self, whole: nn.Layer, wrapping: Wrapping) -> None:
+        """Wrappers and plain containers differ from mesh to mesh, and compute nothing, so they are passed over."""
+        layers = [layer for _, layer in walk(whole) if isinstance(layer, nn.Layer)]
+        in_a_lora = {id(part) for layer in layers if isinstance(layer, LoRA) for _, part in members(layer)}
+        for layer in layers:
+            is_container = is_plain(layer, nn.Sequential) or is_plain(layer, nn.Chain)
+            if isinstance(layer, ExpertParallel):
+                wrapping.wrap(layer, "forward", self._unrecorded)
+                wrapping.wrap(layer, "backward", self._unrecorded)
+            elif isinstance(layer, PerBlock):
+                wrapping.wrap(layer, "gradients_of_block", self._of_block)
+            elif not (is_container or isinstance(layer, Wrapper) or id(layer) in in_a_lora):
+                own = walk(layer) if isinstance(layer, LoRA) else members(layer)
+                parameters = list(dict.fromkeys(each for _, each in own if isinstance(each, nn.Parameter)))
+                wrapping.wrap(layer, "forward", partial(self._forward, layer, parameters))
+                trained = [parameter for parameter in parameters if not parameter.frozen]
+                wrapping.wrap(layer, "backward", partial(self._backward, layer, trained))
 
     def _new_pass(self, new_pass: Any, batch: Any, training: bool, number: int) -> Any:
         each, data = new_pass(batch, training, number), self._engine.mesh.data

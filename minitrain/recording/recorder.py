@@ -9,13 +9,13 @@ import numpy as np
 
 from minitrain.engine.engine import Engine
 from minitrain.nn.arrays import Array
+from minitrain.nn.checks.wrapping import Wrapping
 from minitrain.parallel.state import UnitState
 from minitrain.recording.collectives import CollectiveRecorder
 from minitrain.recording.entries import Collective, Entry, Key, Recording, joined
 from minitrain.recording.fingerprint import fingerprint
 from minitrain.recording.layers import LayerRecorder
 from minitrain.recording.parts import Part, parameter_parts
-from minitrain.recording.wrapping import Wrapping
 
 
 class Recorder:

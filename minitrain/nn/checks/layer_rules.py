@@ -14,6 +14,7 @@ import numpy as np
 
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array, arrays_in
+from minitrain.nn.checks.wrapping import Wrapping
 from minitrain.nn.forward_context import Context
 from minitrain.nn.layer import Layer
 
@@ -111,22 +112,14 @@ class Watch:
 
     @contextmanager
     def over(self, model: Layer) -> Iterator[None]:
-        layers = model.named_layers().values()
-        own: list[dict[str, Any]] = [
-            {key: vars(layer)[key] for key in ("forward", "backward") if key in vars(layer)}
-            for layer in layers
-        ]
-        for layer in layers:
-            vars(layer).update(
-                forward=partial(self._forward, layer, layer.forward),
-                backward=partial(self._backward, layer, layer.backward),
-            )
+        wrapping = Wrapping()
+        for layer in model.named_layers().values():
+            wrapping.wrap(layer, "forward", partial(self._forward, layer))
+            wrapping.wrap(layer, "backward", partial(self._backward, layer))
         try:
             yield
         finally:
-            for layer, methods in zip(layers, own, strict=True):
-                del vars(layer)["forward"], vars(layer)["backward"]
-                vars(layer).update(methods)
+            wrapping.undo()
 
     def _forward(self, layer: Layer, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         given = [*arguments, *named.values()]
