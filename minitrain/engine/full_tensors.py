@@ -11,7 +11,7 @@ from minitrain.comm.shared_errors import on_each_rank
 from minitrain.engine.guards.ranks import checksum, require_agreement
 from minitrain.errors import UsageError, warn
 from minitrain.nn.arrays import Array
-from minitrain.nn.layer import is_under
+from minitrain.nn.layer import is_under, tensors_of
 from minitrain.nn.lora import is_adapter
 from minitrain.nn.parameter import RunningAverage
 from minitrain.parallel.sharded_optimizer import ShardedOptimizer
@@ -32,8 +32,7 @@ class FullTensors:
         self.dtype = optimizer.states[0].weights.dtype
         self._mesh = mesh
         self.parameters = model.named_parameters()
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
-        self.shapes |= {name: buffer.data.shape for name, buffer in model.named_buffers().items()}
+        self.shapes = {name: tensor.shape for name, tensor in tensors_of(model).items()}
         self.own_buffers = {buffer.name: buffer for buffer in buffers}
         self._states: dict[str, list[UnitState]] = {}  # Several, if the parameter is tied across units.
         self._split: dict[str, SplitParameter] = {}

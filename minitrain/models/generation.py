@@ -9,6 +9,7 @@ from minitrain import nn, validation
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.hyperparameters import is_built_in
+from minitrain.nn.layer import tensors_of
 from minitrain.nn.losses import log_softmax
 from minitrain.randomness import generator
 
@@ -111,7 +112,7 @@ def as_text(prompt: list[int], tokens: Iterable[int], decode: Callable[[list[int
 
 def with_weights(model: nn.Layer, weights: Mapping[str, Array]) -> nn.Layer:
     """A copy of the layers, for forward passes, that shares `weights`. An Engine may hold the model itself."""
-    if extra := weights.keys() - model.named_parameters().keys() - model.named_buffers().keys():
+    if extra := weights.keys() - tensors_of(model).keys():
         raise UsageError(f"the weights do not fit the model: it has no {min(extra)}")
     replacements: dict[int, object] = {}
     for name, parameter in model.named_parameters().items():

@@ -69,14 +69,12 @@ class Layer:
 
     def freeze(self) -> None:
         """Keep this layer's parameters and running statistics as they start, or as they are loaded."""
-        for parameter in self.named_parameters().values():
-            parameter.frozen = True
-        for buffer in self.named_buffers().values():
-            buffer.frozen = True
+        for tensor in tensors_of(self).values():
+            tensor.frozen = True
 
     def reset_parameters(self) -> None:
         """Have the next Engine start from the initialisers, whatever `data` holds or another Engine has learned."""
-        for tensor in (*self.named_parameters().values(), *self.named_buffers().values()):
+        for tensor in tensors_of(self).values():
             tensor.trained = False
             tensor.ignore_data()
 
@@ -148,6 +146,11 @@ def walk(
             seen.remove(id(value))
 
     return visit("", layer)
+
+
+def tensors_of(model: Layer) -> dict[str, Parameter | RunningAverage]:
+    """The parameters and then the buffers, by name."""
+    return {**model.named_parameters(), **model.named_buffers()}
 
 
 def _outline(layer: Layer, path: str, seen: dict[int, str]) -> list[str]:

@@ -93,6 +93,7 @@ class RunningAverage(Tensor):
     """
 
     def __init__(self, size: int, initial: float, *, momentum: float, debias: bool) -> None:
+        self.shape = (size,)
         self.initial = initial
         self.momentum = plain(momentum)
         self.debias = debias

@@ -12,6 +12,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.errors import UsageError
+from minitrain.nn.layer import tensors_of
 from minitrain.nn.losses import Loss
 from minitrain.oracles.references import exchange
 from minitrain.oracles.references.exchange import Array, Notes, Tensors
@@ -56,7 +57,7 @@ class Watcher(Callback):
         self._gradients = trainer.gradients() if trainer.engine.position.step + 1 in self._watched else {}
 
     def after_step(self, trainer: Training, record: Record) -> None:
-        order = [*trainer.model.named_parameters(), *trainer.model.named_buffers()]
+        order = list(tensors_of(trainer.model))
 
         def look() -> tuple[Tensors, Tensors]:
             weights, gradients = trainer.engine.weights(), self._gradients

@@ -17,6 +17,7 @@ from minitrain.interop.pytorch.layouts import InputShapeNeeded, Layouts, layouts
 from minitrain.interop.pytorch.weights_file import exported_weights
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.arrays import Array
+from minitrain.nn.layer import tensors_of
 from minitrain.nn.lora import is_adapter
 from minitrain.runs.folder import TOKENIZER_FOLDER, checkpoint_path
 from minitrain.runs.layer_settings import layer_settings, require_same_layers
@@ -30,7 +31,7 @@ def start_from(source: str, trainer: Training) -> None:
 
     def opened() -> Mapping[str, Array]:
         weights = open_weights(source, engine.model, lambda: layouts_in(trainer))
-        for name in (*engine.model.named_parameters(), *engine.model.named_buffers()):
+        for name in tensors_of(engine.model):
             if name not in weights and not is_adapter(name):
                 raise UsageError(f"{source} is from another model: it has no {name}")
         return weights

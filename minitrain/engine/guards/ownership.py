@@ -10,9 +10,9 @@ import numpy as np
 from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
-from minitrain.nn.layer import is_under
+from minitrain.nn.layer import is_under, tensors_of
 from minitrain.nn.lora import is_adapter
-from minitrain.nn.parameter import RunningAverage, Tensor
+from minitrain.nn.parameter import RunningAverage
 
 _HOLDERS: WeakKeyDictionary[nn.Parameter, object] = WeakKeyDictionary()
 _ATTACHED = ("data", "grad")
@@ -27,7 +27,7 @@ def disown(model: nn.Layer) -> None:
 def release(model: nn.Layer) -> dict[str, Array]:
     """Drop the parameters' arrays, and return the values that the user had put in any `data`, by name."""
     given = {}
-    for name, tensor in _tensors(model).items():
+    for name, tensor in tensors_of(model).items():
         if tensor.start is None:
             continue
         values = np.asarray(tensor.start)
@@ -44,10 +44,6 @@ def release(model: nn.Layer) -> dict[str, Array]:
     return given
 
 
-def _tensors(model: nn.Layer) -> dict[str, Tensor]:
-    return {**model.named_parameters(), **model.named_buffers()}
-
-
 class Ownership:
     """Remembers what is attached between passes, to take it back from a later Engine on the same model."""
 
@@ -59,7 +55,7 @@ class Ownership:
         self._model = model
         self._has_new_adapters = False
         self._parameters = list(model.named_parameters().values())
-        self._users = _tensors(users_model)
+        self._users = tensors_of(users_model)
         self._frozen = {tensor: tensor.frozen for tensor in users_model.named_parameters().values()}
         # This Engine starts these from their initialisers, which is hardly what the user expects.
         self._left_behind = [name for name, t in self._users.items() if t.trained and name not in given]
@@ -68,11 +64,7 @@ class Ownership:
             tensor.ignore_data()
         self._arrays = [[vars(parameter).get(key) for key in _ATTACHED] for parameter in self._parameters]
         self._buffers = [(buffer, buffer.data) for buffer in model.named_buffers().values()]
-        members: list[Any] = [
-            *model.named_layers().values(),
-            *self._parameters,
-            *model.named_buffers().values(),
-        ]
+        members: list[Any] = [*model.named_layers().values(), *tensors_of(model).values()]
         self._names = [(member, member.name) for member in members]
         _HOLDERS.update(dict.fromkeys(self._parameters, self._token))
         Ownership.latest = self._token

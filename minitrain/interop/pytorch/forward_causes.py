@@ -14,6 +14,7 @@ from minitrain.interop.pytorch.twin_steps import Plan, forward
 from minitrain.interop.pytorch.twins import Twins, channels_first
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.relative_error import relative_error
+from minitrain.nn.layer import tensors_of
 
 Call = tuple[str, Array, Array]  # The name of a layer's first parameter, its input, and its output.
 
@@ -56,7 +57,7 @@ def _listen(twins: Twins, start: dict[str, Array], x: Array, their_x: Array) -> 
     """The calls of the innermost layers that have parameters, on either side."""
     model = twins.model
     model.initialize(0, np.float64)
-    for name, tensor in (model.named_parameters() | model.named_buffers()).items():
+    for name, tensor in tensors_of(model).items():
         tensor.data[...] = start[name]
     ours: list[Call] = []
     theirs: list[Call] = []

@@ -15,7 +15,7 @@ from minitrain.nn.arrays import Array
 from minitrain.nn.containers import Chain, Sequential
 from minitrain.nn.images.convolution import Conv2d
 from minitrain.nn.images.pooling import GlobalAvgPool
-from minitrain.nn.layer import Layer, members, walk
+from minitrain.nn.layer import Layer, members, tensors_of, walk
 from minitrain.nn.linear import Flatten, Linear
 from minitrain.nn.lora import LoRA
 from minitrain.nn.normalization import BatchNorm, LayerNorm, RMSNorm
@@ -83,7 +83,7 @@ class InputShapeNeeded(UsageError):
 
 def layouts_of(model: Layer, input_shape: Sequence[int] | None = None) -> Layouts:
     """`input_shape` is one example's. It matters only if the input may be flattened before any convolution."""
-    tensors: dict[str, Parameter | RunningAverage] = {**model.named_parameters(), **model.named_buffers()}
+    tensors = tensors_of(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     aliases: dict[str, list[str]] = {name: [] for name in tensors}
     for path, tensor in walk(model, every_name=True):
@@ -101,7 +101,7 @@ def layouts_of(model: Layer, input_shape: Sequence[int] | None = None) -> Layout
     notes = {}
     for tensor, axis, used in uses:
         name, features = names[id(tensor)], used.leader()
-        length = (tensor if isinstance(tensor, Parameter) else tensor.data).shape[axis]
+        length = tensor.shape[axis]
         if not features.is_image or length == features.channels:
             continue
         if features.channels > 1 and length % features.channels == 0:

@@ -10,6 +10,7 @@ from minitrain.errors import UsageError, import_extra, warn
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
 from minitrain.interop.pytorch.weights_file import in_our_layouts
 from minitrain.nn.arrays import Array
+from minitrain.nn.layer import tensors_of
 
 
 def to_state_dict(
@@ -17,7 +18,7 @@ def to_state_dict(
 ) -> dict[str, Any]:
     """What an Engine's or a Trainer's `weights()` gives, for `load_state_dict` of a module with the same names."""
     torch = import_extra("torch", "to_state_dict")
-    shapes = shapes_of(model)
+    shapes = {name: tensor.shape for name, tensor in tensors_of(model).items()}
     for name, tensor in weights.items():
         if shapes.get(name) != np.shape(tensor):
             raise UsageError(f"the model has no tensor {name} of shape {np.shape(tensor)}")
@@ -47,8 +48,3 @@ def as_array(tensor: Any) -> Array:
         return np.array(tensor)
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
     return np.array((tensor.float() if is_narrow else tensor).detach().cpu().numpy())
-
-
-def shapes_of(model: nn.Layer) -> dict[str, tuple[int, ...]]:
-    shapes = {name: parameter.shape for name, parameter in model.named_parameters().items()}
-    return shapes | {name: buffer.data.shape for name, buffer in model.named_buffers().items()}

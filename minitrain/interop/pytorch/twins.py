@@ -8,8 +8,9 @@ import numpy as np
 from minitrain import nn
 from minitrain.errors import UsageError
 from minitrain.interop.pytorch.layouts import Layouts
-from minitrain.interop.pytorch.state_dict import as_array, shapes_of
+from minitrain.interop.pytorch.state_dict import as_array
 from minitrain.nn.arrays import Array
+from minitrain.nn.layer import tensors_of
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ def paired(model: nn.Layer, module: Any, layouts: Layouts) -> Twins:
 
 def _require_same_shapes(twins: Twins) -> None:
     state = twins.module.state_dict()
-    for name, shape in shapes_of(twins.model).items():
-        axes = twins.layouts.of(name).axes or range(len(shape))
-        expected, found = tuple(shape[axis] for axis in axes), tuple(state[twins.keys[name]].shape)
+    for name, tensor in tensors_of(twins.model).items():
+        axes = twins.layouts.of(name).axes or range(len(tensor.shape))
+        expected, found = tuple(tensor.shape[axis] for axis in axes), tuple(state[twins.keys[name]].shape)
         if found != expected:
             is_transposed = sorted(found) == sorted(expected)
             raise AssertionError(
