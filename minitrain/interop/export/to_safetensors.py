@@ -7,8 +7,8 @@ from pathlib import Path
 from minitrain import __version__
 from minitrain.errors import UsageError
 from minitrain.interop.pytorch.layouts import Layouts, layouts_of
-from minitrain.interop.pytorch.weights_file import layouts_by_name, write_export
-from minitrain.interop.safetensors_file import SUFFIX
+from minitrain.interop.pytorch.weights_file import layouts_by_name
+from minitrain.interop.safetensors_file import SUFFIX, write_tensors
 from minitrain.nn.arrays import Array
 from minitrain.recipes.blueprint import TEXT_RECIPES, Blueprint
 from minitrain.recipes.catalogue import is_recipe_run, model_of_run
@@ -42,4 +42,8 @@ def export_file(
         layouts = Layouts.from_json(config["torch_layouts"])
     else:
         layouts = layouts_by_name({name: tensor.ndim for name, tensor in weights.items()})
-    return write_export(target, weights, layouts, metadata), layouts.notes
+    metadata["layouts"] = json.dumps(layouts.as_json())  # So that they can be undone.
+    tensors = layouts.to_torch(weights)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_tensors(target, tensors, metadata)
+    return tensors, layouts.notes

@@ -1,4 +1,4 @@
-"""Weights in PyTorch's layouts, in a safetensors file: what `export` writes and `--init-from` reads."""
+"""Weights in PyTorch's layouts, in a safetensors file, as `--init-from` reads them."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -8,18 +8,8 @@ import numpy as np
 
 from minitrain.errors import UsageError
 from minitrain.interop.pytorch.layouts import Layout, Layouts
-from minitrain.interop.safetensors_file import metadata_of, read_tensor, shapes_in, write_tensors
+from minitrain.interop.safetensors_file import metadata_of, read_tensor, shapes_in
 from minitrain.nn.arrays import Array, LazyWeights
-
-
-def write_export(
-    path: Path, weights: Mapping[str, Array], layouts: Layouts, metadata: dict[str, str]
-) -> dict[str, Array]:
-    """Return the tensors as written. The file keeps its layouts, so that they can be undone."""
-    tensors = layouts.to_torch(weights)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_tensors(path, tensors, {"layouts": json.dumps(layouts.as_json())} | metadata)
-    return tensors
 
 
 def layouts_by_name(ndims: Mapping[str, int]) -> Layouts:
