@@ -14,7 +14,7 @@ from minitrain.cli.common.outputs import claim_folder, folder_name, require_pict
 from minitrain.compare.alignment import alignments
 from minitrain.compare.curves import read_curve
 from minitrain.compare.plot import save_plot
-from minitrain.oracles.bounds import KINDS, Difference, bound_for
+from minitrain.oracles.bounds import KINDS, Deviation, bound_for
 from minitrain.oracles.cases import FRAMEWORKS, MESH_SETTINGS, PRECISIONS, Case
 from minitrain.oracles.check import OUR_FOLDER, OracleCheck
 from minitrain.parallel.schedules import SCHEDULES
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     return 1
 
 
-def _table(differences: list[Difference]) -> str:
+def _table(differences: list[Deviation]) -> str:
     """The worst of each kind: at each watched step for tensors, and over all steps for numbers."""
     rows = []
     for kind, title in KINDS.items():

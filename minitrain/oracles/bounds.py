@@ -29,7 +29,7 @@ _ROUGH_IN_FP32 = {("mlx", "mlx-resnet"), ("xla", "xla-convnet")}
 
 
 @dataclass(frozen=True)
-class Difference:
+class Deviation:
     step: int
     kind: str
     name: str  # Of the tensor; empty for a number.
@@ -57,10 +57,10 @@ def bound_for(case: Case, kind: str, step: int) -> float | None:
     return 1e-2 if kind == "loss" and step <= 10 else None
 
 
-def differences(ours: Tensors, theirs: Tensors, case: Case) -> list[Difference]:
+def differences(ours: Tensors, theirs: Tensors, case: Case) -> list[Deviation]:
     """Every comparison, by step and then in the order of KINDS. `theirs` may go on for more steps."""
     return [
-        Difference(step, kind, name, error, bound_for(case, kind, step))
+        Deviation(step, kind, name, error, bound_for(case, kind, step))
         for step in range(len(ours["loss"]) + 1)
         for kind in KINDS
         for name, error in _errors(kind, step, ours, theirs)

@@ -9,7 +9,7 @@ from typing import Any
 from minitrain.comm.supervision.spawn import run_ranks
 from minitrain.errors import UsageError
 from minitrain.oracles import recordings, reference_folder, reference_process
-from minitrain.oracles.bounds import Difference, differences
+from minitrain.oracles.bounds import Deviation, differences
 from minitrain.oracles.cases import Case
 from minitrain.oracles.references import exchange
 from minitrain.oracles.references.exchange import Tensors
@@ -19,13 +19,13 @@ OUR_FOLDER = "ours"  # A folder named minitrain would hide the package from a Py
 
 
 @dataclass(frozen=True)
-class Outcome:
-    differences: list[Difference]
+class OracleResult:
+    differences: list[Deviation]
     theirs: Tensors
     inputs: Tensors
 
     @property
-    def first_fault(self) -> Difference | None:
+    def first_fault(self) -> Deviation | None:
         return next((difference for difference in self.differences if difference.too_large), None)
 
     @property
@@ -61,7 +61,7 @@ class OracleCheck:
             raise UsageError(f"the recording of {case.recipe} has {case.usual_steps} steps, not {steps}")
         self.python = None if recorded else reference_process.find_python(case.framework, python)
 
-    def run(self, out: Path) -> Outcome:
+    def run(self, out: Path) -> OracleResult:
         """Leaves two run folders in `out`: "ours", and one named after the framework."""
         case, settings = self.case, self.settings
         our_folder = out.absolute() / OUR_FOLDER
@@ -82,4 +82,4 @@ class OracleCheck:
                 reference_process.run_reference(case, self.python, scratch)
                 theirs = exchange.load(scratch / exchange.THEIRS)
         reference_folder.write(out / case.framework, case.framework, theirs, inputs, read_config(our_folder))
-        return Outcome(differences(ours, theirs, case), theirs, inputs)
+        return OracleResult(differences(ours, theirs, case), theirs, inputs)

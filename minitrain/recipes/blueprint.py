@@ -11,7 +11,7 @@ from minitrain.data.text.tokenizing import Characters
 from minitrain.errors import UsageError
 from minitrain.interop.huggingface.hub import HUB, TOKENIZER
 from minitrain.interop.huggingface.reading import is_published, read_published
-from minitrain.interop.huggingface.tokenizer import Tokenizer, load_tokenizer, tokenizer_files
+from minitrain.interop.huggingface.tokenizer import PublishedTokenizer, load_tokenizer, tokenizer_files
 from minitrain.interop.safetensors_file import SUFFIX, metadata_of
 from minitrain.nn.rotary import Scaling
 from minitrain.runs.folder import CONFIG, json_object, read_config
@@ -61,7 +61,7 @@ class Blueprint:
         unused = _OF_LLAMA * (self.recipe == "gpt") + _OF_EXPERTS * (not self.experts)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
-    def open_tokenizer(self) -> Tokenizer | Characters | None:
+    def open_tokenizer(self) -> PublishedTokenizer | Characters | None:
         if self.tokenizer is None:
             return None
         if "characters" in self.tokenizer:

@@ -24,7 +24,7 @@ from minitrain.parallel.slicing import Slicing
 from minitrain.recording.entries import Key
 from minitrain.recording.parts import Part, Tokens, activation_parts, parameter_parts, split_after
 
-Position = tuple[str, str, int | None]  # The pass, the layer or unit, and the micro-batch.
+Activity = tuple[str, str, int | None]  # The pass, the layer or unit, and the micro-batch.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class LayerRecorder:
     """`note(key, parts)` takes each tensor. `position` says what is running, for the collectives."""
 
     def __init__(self, engine: Engine, note: Callable[[Key, Iterable[Part]], None]) -> None:
-        self.position: Position = "", "", None
+        self.position: Activity = "", "", None
         self.order = 0  # See `Entry`.
         self._engine, self._note = engine, note
         self._slicing = Slicing(engine.options.slice_count, engine.options.tp_size, engine.mesh.tensor)
@@ -102,7 +102,7 @@ class LayerRecorder:
         self._latest = None, None, []
 
     @contextmanager
-    def at(self, position: Position) -> Iterator[None]:
+    def at(self, position: Activity) -> Iterator[None]:
         outer, self.position = self.position, position
         try:
             yield

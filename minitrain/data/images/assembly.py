@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitrain.data.folders import lies_inside
-from minitrain.data.images.cache import Entry
+from minitrain.data.images.cache import CachedSet
 from minitrain.data.images.labels import standard_labels
 from minitrain.data.images.pixels import STANDARDISED, shape_text, standard_images
 from minitrain.data.images.readers.pictures import match_channels, match_depth
@@ -20,7 +20,7 @@ from minitrain.randomness import uniform_per_example
 HELD_OUT = 0.1
 
 
-def for_training(kind: str, splits: dict[str, Raw], size: int | None) -> Entry:
+def for_training(kind: str, splits: dict[str, Raw], size: int | None) -> CachedSet:
     train = splits.get("train") or next(iter(splits.values()))
     if "train" not in splits and len(splits) > 1:
         raise UsageError(f"{train.origin}: there is no training set beside it")
@@ -71,10 +71,10 @@ def for_training(kind: str, splits: dict[str, Raw], size: int | None) -> Entry:
         "bits": bits,
         "standardised": STANDARDISED in notes,
     }
-    return Entry(arrays, facts)
+    return CachedSet(arrays, facts)
 
 
-def for_prediction(kind: str, splits: dict[str, Raw], size: int | None, bits: int | None) -> Entry:
+def for_prediction(kind: str, splits: dict[str, Raw], size: int | None, bits: int | None) -> CachedSet:
     raw = next(splits[name] for name in (*HELD_OUT_SPLITS, "train") if name in splits)
     # The training set, where there is one, settles the scale, the axes and the numbering of classes.
     used = [splits["train"], raw] if splits.get("train", raw) is not raw else [raw]
@@ -88,7 +88,9 @@ def for_prediction(kind: str, splits: dict[str, Raw], size: int | None, bits: in
         arrays["labels"] = labels[-1]
     summary = f"{kind}, {len(raw.images):,} {'unlabelled ' if raw.labels is None else ''}images"
     summary += f" of {shape_text(arrays['images'])}" + (f" from {_short(raw)}" if len(splits) > 1 else "")
-    return Entry(arrays, {"class_names": class_names, "names": raw.names, "summary": _line(summary, notes)})
+    return CachedSet(
+        arrays, {"class_names": class_names, "names": raw.names, "summary": _line(summary, notes)}
+    )
 
 
 def with_test_set(splits: dict[str, Raw], others: dict[str, Raw]) -> dict[str, Raw]:

@@ -25,12 +25,12 @@ MAX_ENTRIES = 32
 _SUFFIX = ".images"
 
 
-class Entry(NamedTuple):
+class CachedSet(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     facts: dict[str, Any]  # Anything that JSON can hold.
 
 
-def cached(key: str, files: Iterable[str | Path], build: Callable[[], Entry]) -> Entry:
+def cached(key: str, files: Iterable[str | Path], build: Callable[[], CachedSet]) -> CachedSet:
     """What `build` returns, read-only. It runs again only once one of `files`, or a reader, has changed."""
     code = [
         *sorted(Path(__file__).parents[1].rglob("*.py")),
@@ -69,7 +69,7 @@ def _stamp(files: Iterable[str | Path]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _write(folder: Path, entry: Entry) -> None:
+def _write(folder: Path, entry: CachedSet) -> None:
     folder.mkdir()
     for name, array in entry.arrays.items():
         np.save(folder / name, np.ascontiguousarray(array))
@@ -77,7 +77,7 @@ def _write(folder: Path, entry: Entry) -> None:
     (folder / "checksum").write_text(_checksum(folder))
 
 
-def _read(folder: Path) -> Entry | None:
+def _read(folder: Path) -> CachedSet | None:
     """The entry, or None if it is missing, unfinished or damaged."""
     with suppress(OSError, ValueError, EOFError):
         if (folder / "checksum").read_text() == _checksum(folder):
@@ -85,7 +85,7 @@ def _read(folder: Path) -> Entry | None:
             facts = json.loads((folder / "facts.json").read_text())
             with suppress(OSError):
                 os.utime(folder)  # Recently used, so last to be evicted.
-            return Entry(arrays, facts)
+            return CachedSet(arrays, facts)
     return None
 
 

@@ -9,7 +9,7 @@ from minitrain import validation
 from minitrain.data.dataset import Data, Dataset, Inputs
 from minitrain.data.images import from_torchvision
 from minitrain.data.images.assembly import for_prediction, for_training, with_test_set
-from minitrain.data.images.cache import Entry, cached
+from minitrain.data.images.cache import CachedSet, cached
 from minitrain.data.images.discovery import Found, discover
 from minitrain.data.images.fake import fake_splits
 from minitrain.data.images.families import Member
@@ -49,7 +49,7 @@ def load(
     name, title, found = _locate(source, alone)
     test_name, _, test = (None, "", None) if test_data is None else _locate(test_data, alone=True)
 
-    def build() -> Entry:
+    def build() -> CachedSet:
         kind, splits = found.read(size)
         return for_training(kind, with_test_set(splits, test.read(size)[1]) if test else splits, size)
 

@@ -26,7 +26,7 @@ ROLES = ("bos_token", "eos_token", "pad_token")  # The start of a text, its end,
 _GPT2_DEFAULT = "<|endoftext|>"
 
 
-class Tokenizer:
+class PublishedTokenizer:
     """`files` is the text of each of `TOKENIZER_FILES` that the model has. `source` names them in messages."""
 
     def __init__(self, files: Mapping[str, str], source: str | Path) -> None:
@@ -135,10 +135,10 @@ class Tokenizer:
         return json_object(self.files.get(name, "{}"), f"{self.source}: {name}")
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
+def load_tokenizer(source: str | Path) -> PublishedTokenizer:
     """Of `hf:NAME`, of a folder in Hugging Face's format, or the copy that a run or its export keeps."""
     if files := tokenizer_files(source):
-        return Tokenizer(files, source)
+        return PublishedTokenizer(files, source)
     raise UsageError(
         f"{source} has no {TOKENIZER}. In transformers, AutoTokenizer.from_pretrained(FOLDER)"
         ".save_pretrained(FOLDER) makes one from vocab.json and merges.txt, or from tokenizer.model"

@@ -15,7 +15,7 @@ from minitrain.errors import UsageError
 from minitrain.files import write_text
 from minitrain.interop.huggingface import hub
 from minitrain.interop.huggingface.reading import FORMATS, is_published
-from minitrain.interop.huggingface.tokenizer import Tokenizer
+from minitrain.interop.huggingface.tokenizer import PublishedTokenizer
 from minitrain.interop.huggingface.writing_tokenizers import NO_SPECIAL_IDS, portable_files
 from minitrain.interop.safetensors_file import write_tensors
 from minitrain.nn.arrays import Array
@@ -35,7 +35,7 @@ def save_model(
     folder: str | Path,
     model: nn.Layer,
     weights: Mapping[str, Array],
-    tokenizer: Tokenizer | Characters | None = None,
+    tokenizer: PublishedTokenizer | Characters | None = None,
     *,
     context: int = 2048,
     overwrite: bool = False,

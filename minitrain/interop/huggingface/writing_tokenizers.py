@@ -5,7 +5,7 @@ from typing import Any
 
 from minitrain.data.text.tokenizing import END, Characters
 from minitrain.interop.huggingface.hub import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
-from minitrain.interop.huggingface.tokenizer import ROLES, Tokenizer
+from minitrain.interop.huggingface.tokenizer import ROLES, PublishedTokenizer
 
 # An id that is None is written too, or transformers would take its architecture's default.
 NO_SPECIAL_IDS: dict[str, Any] = {f"{role}_id": None for role in ROLES}
@@ -16,14 +16,14 @@ _FOR_EVERY_TOKENIZER = {
 }
 
 
-def portable_files(tokenizer: Tokenizer | Characters, context: int) -> dict[str, dict[str, Any]]:
+def portable_files(tokenizer: PublishedTokenizer | Characters, context: int) -> dict[str, dict[str, Any]]:
     """What each JSON file holds, by its name."""
     files = _of_characters(tokenizer) if isinstance(tokenizer, Characters) else _of_published(tokenizer)
     given = {key: value for key, value in files[TOKENIZER_CONFIG].items() if value is not None}
     return files | {TOKENIZER_CONFIG: _FOR_EVERY_TOKENIZER | {"model_max_length": context} | given}
 
 
-def _of_published(tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
+def _of_published(tokenizer: PublishedTokenizer) -> dict[str, dict[str, Any]]:
     config = {key: tokenizer.config.get(key) for key in ("padding_side", "truncation_side", "chat_template")}
     config["chat_template"] = tokenizer.files.get(CHAT_TEMPLATE, config["chat_template"])
     extra = tokenizer.config.get("additional_special_tokens") or tokenizer.config.get("extra_special_tokens")

@@ -18,7 +18,7 @@ from minitrain.interop.pytorch import update_causes
 from minitrain.interop.pytorch.forward_causes import locate
 from minitrain.interop.pytorch.layouts import layouts_of
 from minitrain.interop.pytorch.state_dict import as_array
-from minitrain.interop.pytorch.twin_steps import Plan, Step, torch_cross_entropy, torch_step
+from minitrain.interop.pytorch.twin_steps import OurRun, Step, torch_cross_entropy, torch_step
 from minitrain.interop.pytorch.twins import Twins, channels_first, paired
 from minitrain.nn.arrays import Array
 from minitrain.nn.checks.relative_error import relative_error
@@ -80,51 +80,51 @@ def check(
     module, torch_optimizer = _their_copy(module, torch_optimizer)
     twins = paired(_our_copy(model), module, layouts_of(model, x.shape[1:]))
     at_start, lr = copy.deepcopy(twins), float(torch_optimizer.param_groups[0]["lr"])
-    plan = Plan(
+    run = OurRun(
         _our_copy(model), twins.weights(), x, targets, loss, optimizer or SGD(), lr, l2, stage, steps, mesh
     )
-    history = plan.train(comm) if comm else launch(plan.train, ranks=ranks)[0]
+    history = run.train(comm) if comm else launch(run.train, ranks=ranks)[0]
 
     worst = 0.0
     for number, ours in enumerate(history, start=1):
         with torch.enable_grad():
-            theirs = torch_step(twins, plan, torch_optimizer, torch_loss, replicas)
-        for place, error, explain in _differences(twins, plan, ours, theirs, torch_optimizer, replicas):
+            theirs = torch_step(twins, run, torch_optimizer, torch_loss, replicas)
+        for place, error, explain in _differences(twins, run, ours, theirs, torch_optimizer, replicas):
             worst = max(worst, error)
             if error > tolerance:
                 cause = explain()
                 if number == 1 and place == "the outputs":
-                    place, cause = locate(at_start, plan, our_replicas, replicas, tolerance)
+                    place, cause = locate(at_start, run, our_replicas, replicas, tolerance)
                 raise AssertionError(
                     f"{stage} on {ranks} rank(s) and PyTorch first differ in step {number}, in {place} (relative "
                     f"error {error:.1e})."
                     + (f" Likely cause: {cause}." if cause else "")
                     + "".join(f" Note: {note}." for note in twins.layouts.notes)
                 )
-    _require_movement(plan, history[-1], tolerance)
+    _require_movement(run, history[-1], tolerance)
     return worst
 
 
-def _require_movement(plan: Plan, last: Step, tolerance: float) -> None:
+def _require_movement(run: OurRun, last: Step, tolerance: float) -> None:
     """Weights that hardly move agree, whatever the two optimisers do."""
-    start = {name: plan.start[name] for name in plan.model.named_parameters()}
+    start = {name: run.start[name] for name in run.model.named_parameters()}
     moved = max(relative_error(last.weights[name], start[name], 0.1 * _largest(start)) for name in start)
     if moved < 100 * min(tolerance, 1e-7):
         raise UsageError(
-            f"at a rate of {plan.lr:g} the weights move by {moved:.0e}, too little to compare the updates; "
+            f"at a rate of {run.lr:g} the weights move by {moved:.0e}, too little to compare the updates; "
             "give torch_optimizer a higher rate"
         )
 
 
 def _differences(
-    twins: Twins, plan: Plan, ours: Step, theirs: Step, torch_optimizer: Any, replicas: int
+    twins: Twins, run: OurRun, ours: Step, theirs: Step, torch_optimizer: Any, replicas: int
 ) -> Iterator[tuple[str, float, Callable[[], str]]]:
     """Each place, its error and a way to explain it, in the order in which a step computes them."""
     error = min(relative_error(way, theirs.outputs) for way in (ours.outputs, channels_first(ours.outputs)))
     cause = "smaller differences have grown, or the run diverges; try a lower rate"
     yield "the outputs", error, lambda: cause
     error = relative_error(np.array(ours.loss), np.array(theirs.loss), 1e-4)
-    yield "the loss", error, partial(update_causes.of_loss, ours.loss, theirs.loss, len(plan.x) // replicas)
+    yield "the loss", error, partial(update_causes.of_loss, ours.loss, theirs.loss, len(run.x) // replicas)
 
     # Some gradients are truly zero, such as a bias's ahead of a BatchNorm. What is left is rounding, which Adam
     # makes large, so small tensors are measured against a share of the model's largest entry.
@@ -138,7 +138,7 @@ def _differences(
         yield twins.label(name), error, partial(update_causes.of_statistic, twins, name)
     for name in names:
         error = relative_error(ours.weights[name], theirs.weights[name], floor)
-        explain = partial(update_causes.of_weight, twins, name, plan, torch_optimizer)
+        explain = partial(update_causes.of_weight, twins, name, run, torch_optimizer)
         yield f"the updated {twins.label(name)}", error, explain
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.interop.pytorch.layouts import Layout
 from minitrain.interop.pytorch.state_dict import as_array
-from minitrain.interop.pytorch.twin_steps import Plan, forward
+from minitrain.interop.pytorch.twin_steps import OurRun, forward
 from minitrain.interop.pytorch.twins import Twins, channels_first
 from minitrain.nn.arrays import Array, Cache
 from minitrain.nn.checks.relative_error import relative_error
@@ -19,17 +19,17 @@ from minitrain.nn.layer import tensors_of
 Call = tuple[str, Array, Array]  # The name of a layer's first parameter, its input, and its output.
 
 
-def locate(twins: Twins, plan: Plan, ranks: int, replicas: int, tolerance: float) -> tuple[str, str]:
+def locate(twins: Twins, run: OurRun, ranks: int, replicas: int, tolerance: float) -> tuple[str, str]:
     """The place and the cause, for twins at their starting weights whose outputs differ. It uses them up."""
-    once, again = (as_array(forward(twins.module, plan.x)) for _ in range(2))
+    once, again = (as_array(forward(twins.module, run.x)) for _ in range(2))
     if not np.isfinite(once).all():
         return "the outputs", "PyTorch's are not finite"
     if not np.array_equal(once, again):
         cause = "the module draws random numbers, as F.dropout does; nn.Dropout would be switched off"
         return "the outputs", cause
     # The first rank's examples lead the batch on both sides.
-    x, their_x = (np.array_split(plan.x, parts)[0] for parts in (ranks, replicas))
-    ours, theirs = _listen(twins, plan.start, x, their_x)
+    x, their_x = (np.array_split(run.x, parts)[0] for parts in (ranks, replicas))
+    ours, theirs = _listen(twins, run.start, x, their_x)
     shared, previous = min(len(x), len(their_x)), "the input"
     for name, our_input, our_output in ours:
         their_call = next((call for call in theirs if call[0] == name), None)
@@ -38,7 +38,7 @@ def locate(twins: Twins, plan: Plan, ranks: int, replicas: int, tolerance: float
         theirs = [call for call in theirs if call is not their_call]
         layer, twin = twins.layers(name)
         title, (_, their_input, their_output) = f"layer {layer.name}", their_call
-        channels, last = dict(twins.layouts.of(name).flattened), plan.start[name].ndim - 1
+        channels, last = dict(twins.layouts.of(name).flattened), run.start[name].ndim - 1
         if not _agree(their_input, channels.get(0, 1), tolerance, our_input):
             cause = _between(our_input[:shared], their_input[:shared], previous, tolerance)
             return f"the input of {title}", cause

@@ -28,7 +28,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class OurRun:
     """minitrain's side. It holds nothing of PyTorch's, so the ranks need not import that."""
 
     model: nn.Layer
@@ -72,7 +72,7 @@ class Plan:
         return parameter.decay and not parameter.frozen
 
 
-def torch_step(twins: Twins, plan: Plan, optimizer: Any, loss: Any, replicas: int) -> Step:
+def torch_step(twins: Twins, run: OurRun, optimizer: Any, loss: Any, replicas: int) -> Step:
     """Each replica takes its share of the batch from the same statistics, which then become their mean."""
     import torch
 
@@ -81,14 +81,14 @@ def torch_step(twins: Twins, plan: Plan, optimizer: Any, loss: Any, replicas: in
     before, means = [tensor.clone() for tensor in statistics], [torch.zeros_like(t) for t in statistics]
     module.zero_grad()
     outputs, total = [], 0.0
-    for share in np.array_split(np.arange(len(plan.x)), replicas):
+    for share in np.array_split(np.arange(len(run.x)), replicas):
         _assign(statistics, before)
-        output = forward(module, plan.x[share])
-        value = loss(output, torch.from_numpy(channels_first(plan.targets[share]))) * len(share) / len(plan.x)
+        output = forward(module, run.x[share])
+        value = loss(output, torch.from_numpy(channels_first(run.targets[share]))) * len(share) / len(run.x)
         value.backward()
         outputs.append(as_array(output))
         total += value.item()
-        means = [mean + t * len(share) / len(plan.x) for mean, t in zip(means, statistics, strict=True)]
+        means = [mean + t * len(share) / len(run.x) for mean, t in zip(means, statistics, strict=True)]
     _assign(statistics, means)
     gradients = {}
     for name, parameter in parameters.items():

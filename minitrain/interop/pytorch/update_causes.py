@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from minitrain import nn
-from minitrain.interop.pytorch.twin_steps import Plan
+from minitrain.interop.pytorch.twin_steps import OurRun
 from minitrain.interop.pytorch.twins import Twins
 
 
@@ -33,23 +33,23 @@ def of_statistic(twins: Twins, name: str) -> str:
     return ""
 
 
-def of_weight(twins: Twins, name: str, plan: Plan, torch_optimizer: Any) -> str:
+def of_weight(twins: Twins, name: str, run: OurRun, torch_optimizer: Any) -> str:
     tensor = twins.tensor(name)
     group = next((g for g in torch_optimizer.param_groups if any(p is tensor for p in g["params"])), None)
     if group is None:
         return "torch_optimizer was not given this parameter"
-    ours, kind = plan.optimizer.describe(), type(torch_optimizer).__name__
-    decay = (ours.get("weight_decay") or plan.l2) if plan.decays(name) else 0
+    ours, kind = run.optimizer.describe(), type(torch_optimizer).__name__
+    decay = (ours.get("weight_decay") or run.l2) if run.decays(name) else 0
     their_decay = group.get("weight_decay", 0)
     causes = []
-    if their_decay and not plan.decays(name):
+    if their_decay and not run.decays(name):
         causes.append(
             f"the decay exemptions: PyTorch decays it by {their_decay:g}, but here it is exempt, as norm layers are. "
             "Put it in a parameter group with weight_decay=0, or set its `decay` here"
         )
     elif decay != their_decay:
         causes.append(f"its weight decay is {decay:g} here and {their_decay:g} in PyTorch")
-    elif decay and bool(plan.l2) == bool(kind == "AdamW" or group.get("decoupled_weight_decay")):
+    elif decay and bool(run.l2) == bool(kind == "AdamW" or group.get("decoupled_weight_decay")):
         causes.append(
             "the weight_decay of PyTorch's SGD and Adam is `l2` here, and only its AdamW's is AdamW's"
         )
@@ -57,7 +57,7 @@ def of_weight(twins: Twins, name: str, plan: Plan, torch_optimizer: Any) -> str:
         causes.append(f"the optimiser is {ours['class']} here and {kind} in PyTorch")
     betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
     theirs = {"bias_correction": True, **group, **betas}
-    settings = {"amsgrad": False, "dampening": 0, "maximize": False, **ours, "lr": plan.lr}
+    settings = {"amsgrad": False, "dampening": 0, "maximize": False, **ours, "lr": run.lr}
     for key, value in settings.items():
         if key != "weight_decay" and theirs.get(key, value) != value:
             causes.append(f"the optimiser's {key} is {value} here and {theirs[key]} in PyTorch")
