@@ -91,7 +91,7 @@ class Check:
             settings,
             micro_batch_size=settings.micro_batch_size or self._micro_batch_size(settings),
             slices=settings.slice_count,
-            context_blocks=settings.context_blocks or settings.cp_size,
+            context_blocks=settings.block_count,
         )
         self._references: dict[tuple[Settings, int], Recording] = {}
 

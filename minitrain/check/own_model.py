@@ -10,7 +10,7 @@ from minitrain.check.comparisons import STEPS, Check
 from minitrain.comm import Communicator
 from minitrain.comm.supervision.launch import launch
 from minitrain.comm.supervision.mpi_init import under_mpirun
-from minitrain.engine.options import EngineOptions, least_ranks
+from minitrain.engine.options import CommonOptions, least_ranks
 from minitrain.errors import UsageError
 from minitrain.nn.arrays import Array
 from minitrain.nn.losses import Loss
@@ -19,7 +19,7 @@ from minitrain.train.settings import Settings
 from minitrain.train.trainer import Trainer
 from minitrain.validation import whole_number
 
-_OPTIONS = {f.name for f in fields(EngineOptions)} & {f.name for f in fields(Settings)} | {"micro_batch_size"}
+_OPTIONS = {field.name for field in fields(CommonOptions)} | {"micro_batch_size"}
 
 
 def check_stages(

@@ -26,7 +26,7 @@ def recorded_difference(base: Path, other: Path) -> RecordedDifference | None:
     recordings = [read_recording(folder) for folder in (other, base)]
     configs = [read_config(folder) for folder in (other, base)]
     runs = [(Settings.from_config(config), config.get("ranks", 1)) for config in configs]
-    cuts = {(s.micro_batch_on(ranks), s.slice_count, s.context_blocks or s.cp_size) for s, ranks in runs}
+    cuts = {(s.micro_batch_on(ranks), s.slice_count, s.block_count) for s, ranks in runs}
     is_exact = all(settings.exact for settings, _ in runs)
     if not is_exact:  # A rank's gradient buffer may then hold its earlier micro-batches too.
         recordings = [without(recording, "weight gradient") for recording in recordings]

@@ -11,7 +11,7 @@ from minitrain.errors import UsageError
 from minitrain.parallel.schedules import SCHEDULES
 from minitrain.plan.gpu.cluster import CLUSTERS
 from minitrain.plan.gpu.strategy import ATTENTION
-from minitrain.plan.planner import MOST_TENSOR_RANKS, fewest_ranks
+from minitrain.plan.planner import MOST_TENSOR_RANKS
 from minitrain.plan.shape import ModelShape, read_model_config, shape_of_config, shape_of_recipe
 from minitrain.recipes.blueprint import TEXT_RECIPES
 from minitrain.recipes.catalogue import RECIPES, recipe_settings
@@ -160,7 +160,7 @@ def settings_and_shape(given: dict[str, Any]) -> tuple[Settings, ModelShape | No
 
 
 def require_groups(ranks: int, settings: Settings) -> None:
-    if ranks % fewest_ranks(settings):
+    if ranks % settings.mesh_ranks:
         sizes = {f"--{axis}-size": getattr(settings, f"{axis}_size") for axis in ("tp", "pp", "cp", "ep")}
         mesh = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-        raise UsageError(f"{mesh} needs a multiple of {fewest_ranks(settings)} ranks, not {ranks}")
+        raise UsageError(f"{mesh} needs a multiple of {settings.mesh_ranks} ranks, not {ranks}")

@@ -10,7 +10,6 @@ from minitrain.plan.gpu.cluster import CLUSTERS, PROVENANCE, Cluster
 from minitrain.plan.gpu.search import search
 from minitrain.plan.gpu.step import GpuStep
 from minitrain.plan.gpu.strategy import Strategy
-from minitrain.plan.planner import fewest_ranks
 from minitrain.plan.rows import Plan
 from minitrain.plan.shape import ModelShape
 from minitrain.train.settings import Settings
@@ -21,7 +20,7 @@ _USUAL_TOKENS_PER_STEP = 2**22
 
 def plan_on_gpus(args: argparse.Namespace, settings: Settings, shape: ModelShape) -> Plan:
     cluster, groups = _cluster(args), []
-    for ranks in dict.fromkeys(args.ranks or (fewest_ranks(settings) * n for n in _USUAL_REPLICAS)):
+    for ranks in dict.fromkeys(args.ranks or (settings.mesh_ranks * n for n in _USUAL_REPLICAS)):
         require_groups(ranks, settings)
         strategy = _strategy(args, settings, shape, ranks)
         if not args.meshes:

@@ -3,11 +3,11 @@
 import argparse
 
 from minitrain.cli.plan_flags import require_groups
-from minitrain.engine.placement import require_fit
+from minitrain.engine.guards.mesh import require_fit
 from minitrain.errors import UsageError
 from minitrain.plan.any_model import AnyModel
 from minitrain.plan.outlines import image_outline, text_outline
-from minitrain.plan.planner import Planner, fewest_ranks, schedule_of
+from minitrain.plan.planner import Planner, schedule_of
 from minitrain.plan.rank_share import ModelShares
 from minitrain.plan.rows import Plan
 from minitrain.plan.shape import ModelShape
@@ -19,7 +19,7 @@ _MOST_RANKS_MEASURED = 8
 
 
 def plan_own_runs(args: argparse.Namespace, settings: Settings, shape: ModelShape | None) -> Plan:
-    counts = list(dict.fromkeys(args.ranks or (fewest_ranks(settings) * n for n in _USUAL_REPLICAS)))
+    counts = list(dict.fromkeys(args.ranks or (settings.mesh_ranks * n for n in _USUAL_REPLICAS)))
     notes = ["State is parameters, gradients and optimiser state."]
     model: AnyModel | ModelShares
     if args.parameters:
@@ -57,10 +57,9 @@ def _shares(settings: Settings, shape: ModelShape | None, counts: list[int]) -> 
     if max(experts, 1) % settings.ep_size:
         raise UsageError(f"--ep-size {settings.ep_size} must divide the model's {experts} experts")
     shares = ModelShares(text_outline(shape, settings) if shape else image_outline(settings), settings)
-    mesh = settings.tp_size, settings.pp_size, settings.slice_count
     stages = schedule_of(settings).stage_ranks
     for ranks in counts:
-        require_fit(shares.model, ranks, *mesh, shares.bucket_elements, settings.exact, len(stages))
+        require_fit(shares.model, ranks, settings, len(stages))
         require_groups(ranks, settings)
     return shares
 

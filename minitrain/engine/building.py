@@ -7,11 +7,11 @@ from functools import cache
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.comm.mesh import Mesh
-from minitrain.engine.expert_units import ExpertUnits, require_expert_fit
+from minitrain.engine.expert_units import ExpertUnits
 from minitrain.engine.grouping import ChainLink, parameters_of, units_of
-from minitrain.engine.guards.context import require_context_fit
+from minitrain.engine.guards.mesh import require_context_fit, require_expert_fit, require_fit
 from minitrain.engine.options import EngineOptions
-from minitrain.engine.placement import Placement, place, require_fit
+from minitrain.engine.placement import Placement, place
 from minitrain.engine.scheduling import PipelinePlan
 from minitrain.engine.token_blocks import BlockGradients
 from minitrain.meter.formulas import Workload
@@ -38,8 +38,7 @@ class UnitSummary:
 
 def make_mesh(model: nn.Layer, comm: Communicator, plan: PipelinePlan, options: EngineOptions) -> Mesh:
     """Refuses a mesh that does not fit the ranks or the model, and names those that do."""
-    sizes = options.tp_size, options.pp_size, options.slice_count
-    require_fit(model, comm.size, *sizes, options.bucket_elements, options.exact, len(plan.stage_ranks))
+    require_fit(model, comm.size, options, len(plan.stage_ranks))
     require_context_fit(model, comm.size, options)
     require_expert_fit(model, comm.size, options)
     shape = options.tp_size, options.pp_size, options.cp_size, options.ep_size

@@ -4,7 +4,6 @@ This is done on one rank too, so that every mesh runs the same code and gets the
 """
 
 import copy
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +14,8 @@ from minitrain.engine.grouping import ChainLink
 from minitrain.engine.guards.layers import guarded
 from minitrain.engine.options import EngineOptions
 from minitrain.engine.token_blocks import BlockGradients, OfBlock
-from minitrain.errors import UsageError
-from minitrain.nn.experts import Experts, expert_parameters, mixtures_in
+from minitrain.nn.experts import Experts, mixtures_in
 from minitrain.nn.layer import walk
-from minitrain.nn.lora import LoRA
 from minitrain.nn.mixed_precision import with_storage
 from minitrain.parallel.experts import ExpertParallel
 from minitrain.parallel.sharded_model import in_zero_stage, unit_for, with_inner
@@ -73,30 +70,3 @@ class ExpertUnits:
                 self._replicas.traffic = mesh.sharding.traffic
                 self._replicas.add_in_trees_of(mesh.context.size)
         return self._replicas
-
-
-def require_expert_fit(model: nn.Layer, ranks: int, options: EngineOptions) -> None:
-    """For tensor, pipeline and context sizes that fit."""
-    mixtures, size = mixtures_in(model), options.ep_size
-    if size > 1 and not mixtures:
-        raise UsageError("--ep-size shares out experts, but this model has none; give --experts")
-    found = [member for _, member in walk(model, every_name=True)] if mixtures else []
-    uses = Counter(map(id, found))
-    # A LoRA gives its base's parameters a second name, which is no tie.
-    uses.subtract(id(p) for each in found if isinstance(each, LoRA) for p in (each.weight, each.bias))
-    for mixture in mixtures:
-        if mixture.experts.named_buffers() or any(uses[id(p)] > 1 for p in expert_parameters(mixture)):
-            raise UsageError(
-                f"the experts of {mixture.name} must have no running averages and no tied weights"
-            )
-    replicas = ranks // (options.tp_size * options.pp_size * options.cp_size)
-    counts = sorted({mixture.count for mixture in mixtures})
-    sizes = [x for x in range(1, replicas + 1) if not any(count % x for count in (replicas, *counts))]
-    fitting = [x for x in sizes if not options.exact or x in (1, replicas)]
-    if size not in fitting:
-        rule = f"divide the {counts[0]} experts and the {replicas} replica(s)"
-        rule = "be 1 or the number of replicas, in an exact run" if size in sizes else rule
-        raise UsageError(
-            f"--ep-size must {rule}. On {ranks} rank(s) of this mesh it can be "
-            f"{', '.join(map(str, fitting))}, not {size}"
-        )

@@ -1,4 +1,4 @@
-"""The Engine's options, checked once. To add one, add a field here and use it; Settings passes its own by name."""
+"""The Engine's options, checked once. To add one, add a field here and use it; for a flag, also declare that."""
 
 import math
 from collections.abc import Mapping
@@ -13,57 +13,33 @@ from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
 from minitrain.nn.arrays import DType
 from minitrain.optim.loss_scale import LossScale
 
-BUCKET_SIZE = 512 * 1024
 _MOST_LISTED = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    """docs/own-loop.md and docs/mesh.md explain them."""
+class CommonOptions:
+    """Those that an Engine and a Trainer's Settings both take. docs/own-loop.md and docs/mesh.md explain them."""
 
     stage: str = "zero3"  # The ZeRO stage.
     precision: str = "fp32"
     seed: int = 0
     exact: bool = False
-    bucket_size: int = BUCKET_SIZE
+    bucket_size: int = 512 * 1024
     recompute: bool = False
     overlap: bool = False
 
     clip_norm: float | None = None
-    l2: float = 0.0
     ema: float = 0.0
     loss_scale: float | None = None
 
     tp_size: int = 1
     slices: int | None = None
-    split_logits: bool = False  # Whether the loss can work on one rank's share of the logits.
     pp_size: int = 1
     pipeline: ScheduleSource = "1f1b"
     virtual_stages: int | None = None
     cp_size: int = 1
     context_blocks: int | None = None
     ep_size: int = 1
-
-    def __post_init__(self) -> None:
-        validation.one_of("stage", self.stage, SHARDED)
-        validation.one_of("precision", self.precision, STORAGE_BYTES)
-        for name in ("exact", "recompute", "overlap", "split_logits"):
-            self._set(name, bool(getattr(self, name)))
-        for name in ("seed", "bucket_size", "tp_size", "pp_size", "cp_size", "ep_size"):
-            least = 0 if name in ("seed", "bucket_size") else 1
-            self._set(name, validation.whole_number(name, getattr(self, name), least))
-        if self.virtual_stages is not None:
-            self._set("virtual_stages", validation.whole_number("virtual_stages", self.virtual_stages, 1))
-        self._set("slices", slices_for(self.slices, self.tp_size, self.exact))
-        self._set("context_blocks", blocks_for(self.context_blocks, self.cp_size, self.exact))
-        self._set("clip_norm", validation.amount("clip_norm", self.clip_norm or 0))
-        self._set("l2", validation.amount("l2", self.l2))
-        self._set("ema", validation.share("ema", self.ema))
-        usual = LossScale.value if self.precision == "fp16" else 0  # bf16 needs none: it has float32's range.
-        self._set(
-            "loss_scale",
-            validation.scale("loss_scale", usual if self.loss_scale is None else self.loss_scale),
-        )
 
     @property
     def storage_dtype(self) -> DType:
@@ -85,8 +61,40 @@ class EngineOptions:
     def block_count(self) -> int:
         return self.context_blocks or self.cp_size
 
+    @property
+    def mesh_ranks(self) -> int:
+        """The number of ranks must be a multiple of this."""
+        return self.tp_size * self.pp_size * self.cp_size * self.ep_size
+
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(CommonOptions):
+    l2: float = 0.0
+    split_logits: bool = False  # Whether the loss can work on one rank's share of the logits.
+
+    def __post_init__(self) -> None:
+        validation.one_of("stage", self.stage, SHARDED)
+        validation.one_of("precision", self.precision, STORAGE_BYTES)
+        for name in ("exact", "recompute", "overlap", "split_logits"):
+            self._set(name, bool(getattr(self, name)))
+        for name in ("seed", "bucket_size", "tp_size", "pp_size", "cp_size", "ep_size"):
+            least = 0 if name in ("seed", "bucket_size") else 1
+            self._set(name, validation.whole_number(name, getattr(self, name), least))
+        if self.virtual_stages is not None:
+            self._set("virtual_stages", validation.whole_number("virtual_stages", self.virtual_stages, 1))
+        self._set("slices", slices_for(self.slices, self.tp_size, self.exact))
+        self._set("context_blocks", blocks_for(self.context_blocks, self.cp_size, self.exact))
+        self._set("clip_norm", validation.amount("clip_norm", self.clip_norm or 0))
+        self._set("l2", validation.amount("l2", self.l2))
+        self._set("ema", validation.share("ema", self.ema))
+        usual = LossScale.value if self.precision == "fp16" else 0  # bf16 needs none: it has float32's range.
+        self._set(
+            "loss_scale",
+            validation.scale("loss_scale", usual if self.loss_scale is None else self.loss_scale),
+        )
 
 
 def least_ranks(options: Mapping[str, Any]) -> int:

@@ -9,13 +9,9 @@ from minitrain import nn
 from minitrain.engine import balancing
 from minitrain.engine.grouping import ChainLink, chain_of, group_links, parameters_of
 from minitrain.engine.splitting import head_counts, split_model
-from minitrain.errors import UsageError, warn
-from minitrain.meter.formulas import SHARDED
 from minitrain.nn.arrays import Array
 from minitrain.nn.experts import expert_parameters
 from minitrain.parallel.slicing import Slicing, SplitParameter
-
-_WORTH_CUTTING = 1 << 17  # Parameters. Below this, a unit's buffers are too small to matter.
 
 
 @dataclass(frozen=True)
@@ -97,53 +93,3 @@ def fitting_meshes(model: nn.Layer, ranks: int, stages: int) -> list[tuple[int, 
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
     tensor_sizes = [size for size in sizes if all(count % size == 0 for count in heads)]
     return [(t, p) for t in tensor_sizes for p in sizes if p <= stages and ranks % (t * p) == 0]
-
-
-def require_fit(
-    model: nn.Layer,
-    ranks: int,
-    tp_size: int,
-    pp_size: int,
-    slices: int,
-    bucket_elements: int,
-    exact: bool,
-    pipeline_stages: int | None = None,
-) -> None:
-    """There are as many `pipeline_stages` as `pp_size`, unless the schedule gives a rank several."""
-    wanted = pipeline_stages or pp_size
-    if tp_size == pp_size == slices == 1:
-        return
-    stages, heads = most_stages(model, bucket_elements, exact), sorted(head_counts(model))
-    if ranks % (tp_size * pp_size):
-        cause = f"--tp-size {tp_size} × --pp-size {pp_size} needs a multiple of {tp_size * pp_size} ranks from mpirun"
-    elif uneven := [count for count in heads if count % tp_size]:
-        cause = f"--tp-size {tp_size} does not divide the model's {uneven[0]} heads"
-    elif wanted > stages:
-        cause = f"the model's layers make at most {stages} pipeline stage(s), not {wanted}"
-        if stages < most_stages(model, bucket_elements, exact=False):
-            cause += (
-                ", since an exact run keeps a unit's tied weights together; a lower --bucket-size parts them"
-            )
-    elif slices % tp_size or any(count % slices for count in heads):
-        of_heads = f" that divides the {heads[0]} heads" if heads else ""
-        raise UsageError(f"--slices must be a multiple of --tp-size {tp_size}{of_heads}, not {slices}")
-    else:
-        return
-    meshes = ", ".join(
-        f"{t} × {p}" for t, p in fitting_meshes(model, ranks, max(stages * pp_size // wanted, 1))
-    )
-    raise UsageError(f"{cause}. On {ranks} rank(s), --tp-size × --pp-size can be {meshes}")
-
-
-def advise_on_cutting(zero_stage: str, links: list[ChainLink]) -> None:
-    """ZeRO-2 and 3 hold one whole unit at a time, so a layer that hides most of the model spoils them."""
-    sizes = {link: sum(parameter.size for parameter in link.parameters) for link in links}
-    link = max(links, key=sizes.__getitem__)
-    size, total = sizes[link], sum(sizes.values())
-    could_be_cut = max(parameter.size for parameter in link.parameters) <= size * 0.6
-    if "gradients" in SHARDED[zero_stage] and size > max(total / 2, _WORTH_CUTTING) and could_be_cut:
-        warn(
-            f"layer {link.name} ({type(link.layer).__name__}) is one unit with {size / total:.0%} of the "
-            f"parameters, so {zero_stage} saves little memory. To have it cut, make it an nn.Sequential, or a subclass "
-            "of nn.Chain with no forward and backward of its own"
-        )

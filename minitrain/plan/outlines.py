@@ -72,7 +72,7 @@ def text_outline(shape: ModelShape, settings: Settings) -> Outline:
         # The queries, keys and values of one key-value head lie side by side, and a sum has no prime of its own.
         queries = shape.heads // shape.kv_heads
         small.keep(queries, queries + 2, shape.experts, shape.active_experts, settings.lora_rank or 1)
-        is_tiled = shape.context > LONGEST_PLAIN or (settings.context_blocks or settings.cp_size) > 1
+        is_tiled = shape.context > LONGEST_PLAIN or settings.block_count > 1
         length = small.length(shape.context, above=LONGEST_PLAIN * is_tiled)
         kv_heads = small.divisible_length(shape.kv_heads)
         head_dim = 2 * small.length(shape.head_dim // 2) if shape.is_llama else small.length(shape.head_dim)

@@ -56,7 +56,7 @@ class Planner:
         Rounds of micro-batches come and go as N grows, so there is no bisecting. Past 1,024, N doubles.
         """
         found: dict[str, int | None] = dict.fromkeys(formulas.SHARDED)
-        replica = fewest_ranks(self.settings)
+        replica = self.settings.mesh_ranks
         ranks = replica if replica == 1 else 0
         while ranks < most_ranks and None in found.values():
             ranks = ranks + replica if ranks < _EVERY_COUNT_UP_TO else min(2 * ranks, most_ranks)
@@ -69,7 +69,7 @@ class Planner:
         """Every T and P, at the given sizes of the context and expert groups."""
         assert isinstance(self.model, ModelShares)
         model, settings = self.model.model, self.settings
-        stages = most_stages(model, self.model.bucket_elements, settings.exact)
+        stages = most_stages(model, settings.bucket_elements, settings.exact)
         for t, p in fitting_meshes(model, ranks // (settings.cp_size * settings.ep_size), stages):
             if t <= MOST_TENSOR_RANKS and (t == 1 or self.model.splits(t)):
                 mesh = replace(settings, tp_size=t, pp_size=p, slices=t)
@@ -111,10 +111,6 @@ class Planner:
             if shape := self.model.outline.shape:
                 row["tokens_per_second"] = settings.batch_size * shape.context / row["step_seconds"]
         return in_whole_bytes(row)
-
-
-def fewest_ranks(settings: Settings) -> int:
-    return settings.tp_size * settings.pp_size * settings.cp_size * settings.ep_size
 
 
 def schedule_of(settings: Settings) -> TimedSchedule:

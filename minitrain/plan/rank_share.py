@@ -70,7 +70,6 @@ class ModelShares:
     def __init__(self, outline: Outline, settings: Settings) -> None:
         self.model, self.outline, self._settings = outline.model, outline, settings
         self.model.prepare(settings.master_dtype)
-        self.bucket_elements = settings.bucket_size // settings.storage_dtype.itemsize
         self.parameters = sum(parameter.size for parameter in self.model.named_parameters().values())
         self._widening = settings.master_dtype.itemsize / settings.storage_dtype.itemsize
         self._links = chain_of(self.model)
@@ -135,7 +134,9 @@ class ModelShares:
 
     def _placement(self, stages: int) -> Placement:
         exact, image = self._settings.exact, self.outline.image
-        return place(self.model, Slicing(1), range(stages), self.bucket_elements, exact=exact, example=image)
+        return place(
+            self.model, Slicing(1), range(stages), self._settings.bucket_elements, exact=exact, example=image
+        )
 
     def _shares(self, slices: int, tp_size: int) -> dict[str, _LinkShare]:
         miniature, dtype = Miniature(slices, tp_size), self._settings.storage_dtype

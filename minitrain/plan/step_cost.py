@@ -124,7 +124,7 @@ class StepCost:
         add("pipeline", back * stage.input_bytes + on * stage.output_bytes, back + on)
         add("tensor", stage.tensor_bytes, 2 * (settings.tp_size - 1) * stage.tensor_sums)
         if shape and settings.cp_size > 1:
-            blocks = settings.context_blocks or settings.cp_size
+            blocks = settings.block_count
             values = self._keys_and_values(shape) * stage.attentions
             ring = formulas.ring_bytes(values, blocks, settings.precision, settings.recompute)
             add("context", ring * settings.cp_size, stage.attentions * ((forwards + 2) * (blocks - 1) + 1))

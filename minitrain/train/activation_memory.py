@@ -78,7 +78,7 @@ def footprints_by_name(
 
 def share_of_window(example: Array, settings: Settings) -> tuple[Array, nn.Context]:
     """As many tokens as a context rank has, and a Context in which attention keeps what it does in a ring."""
-    if (settings.context_blocks or settings.cp_size) == 1 or not has_tokens(example):
+    if settings.block_count == 1 or not has_tokens(example):
         return example, nn.Context()
     own = example[:, : example.shape[1] // settings.cp_size].copy()
     window = SplitWindow(cast(Communicator, _Unconnected(1)), 1, own, nn.Context())

@@ -1,5 +1,6 @@
 """From names in the settings to an Engine, an optimiser, a learning rate and a cost formula's inputs."""
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from minitrain import nn
 from minitrain.comm import Communicator
 from minitrain.engine.engine import Engine
-from minitrain.engine.options import EngineOptions
+from minitrain.engine.options import CommonOptions
 from minitrain.nn.experts import mixtures_in
 from minitrain.optim import SGD, Adam, AdamW, Muon, Optimizer, schedules
 from minitrain.train.batch_statistics import default_micro_batch, has_batch_statistics
@@ -30,9 +31,7 @@ def make_engine(
     train: Examples,
     split_logits: bool,
 ) -> Engine:
-    options = {
-        name: value for name, value in vars(settings).items() if name in EngineOptions.__dataclass_fields__
-    }
+    options = {field.name: getattr(settings, field.name) for field in fields(CommonOptions)}
     options["split_logits"] = split_logits
     if settings.pp_size > 1 and train.count:
         options["example"] = train.load(np.arange(1), settings)[0]

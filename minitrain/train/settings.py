@@ -1,4 +1,4 @@
-"""Every setting of a run. Each is the flag of the same name; docs/command-line.md explains them."""
+"""A run's settings: the Engine's options, and these. Each is the flag of that name; see docs/command-line.md."""
 
 import os
 from collections.abc import Callable
@@ -9,13 +9,11 @@ from typing import Any
 from minitrain import validation
 from minitrain.comm.communicator import COLLECTIVES, DEFAULT_TIMEOUT
 from minitrain.data.text.token_files import TOKEN_TYPES
-from minitrain.engine.options import BUCKET_SIZE, blocks_for, slices_for
-from minitrain.engine.precision import master_dtype, storage_dtype
-from minitrain.engine.scheduling import ScheduleSource, schedule_name
+from minitrain.engine.options import CommonOptions, blocks_for, slices_for
+from minitrain.engine.scheduling import schedule_name
 from minitrain.engine.split_window import require_even_blocks
 from minitrain.errors import UsageError
 from minitrain.meter.formulas import SHARDED, STORAGE_BYTES
-from minitrain.nn.arrays import DType
 from minitrain.validation import flag
 
 CHOICES = {
@@ -59,8 +57,7 @@ _NONE_IS_ZERO = ("weight_decay", "log_every")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    stage: str = "zero3"  # The ZeRO stage.
+class Settings(CommonOptions):
     epochs: int = 1
     train_steps: int | None = None
     steps: int | None = None
@@ -69,7 +66,6 @@ class Settings:
     eval_batch_size: int = 100  # The same on any number of ranks, and so are an evaluation's bits.
     drop_last: bool = False
     shuffle: bool = True
-    seed: int = 0
     train_samples: int | None = None
     test_samples: int | None = None
     init_from: str | None = None
@@ -85,24 +81,8 @@ class Settings:
     warmup_steps: int | None = 0  # None: a tenth of the run, and at most 100.
     min_lr: float = 0.0
     lr_decay_every: int = 100
-    clip_norm: float | None = None
-    ema: float = 0.0
-    precision: str = "fp32"
-    loss_scale: float | None = None
 
-    exact: bool = False
-    tp_size: int = 1
-    pp_size: int = 1
-    pipeline: ScheduleSource = "1f1b"
-    virtual_stages: int | None = None
-    slices: int | None = None
-    cp_size: int = 1
-    context_blocks: int | None = None
-    ep_size: int = 1
     collectives: str = "ordered"
-    bucket_size: int = BUCKET_SIZE
-    recompute: bool = False
-    overlap: bool = False
     timeout: float = DEFAULT_TIMEOUT
 
     checkpoint_every: int | None = None
@@ -165,18 +145,6 @@ class Settings:
         if self.exact and self.collectives != "ordered":
             raise UsageError(f"--exact needs --collectives ordered: {self.collectives} adds in another order")
 
-    @property
-    def storage_dtype(self) -> DType:
-        return storage_dtype(self.precision)
-
-    @property
-    def master_dtype(self) -> DType:
-        return master_dtype(self.precision)
-
-    @property
-    def slice_count(self) -> int:
-        return self.slices or self.tp_size
-
     def replicas_on(self, ranks: int) -> int:
         """The data-parallel size."""
         return max(ranks // (self.tp_size * self.pp_size * self.cp_size), 1)
@@ -208,9 +176,6 @@ class Settings:
             return cls(**values)
         except (TypeError, UsageError) as error:
             raise UsageError(f"config.json is damaged: {error}") from error
-
-    def _set(self, name: str, value: object) -> None:
-        object.__setattr__(self, name, value)
 
     def _require(self, name: str, acceptable: bool, expected: str) -> None:
         validation.require(flag(name), getattr(self, name), acceptable, expected)

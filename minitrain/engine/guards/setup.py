@@ -8,10 +8,10 @@ from minitrain.comm.mesh import Mesh
 from minitrain.comm.shared_errors import on_each_rank
 from minitrain.engine.grouping import buffers_of, chain_of
 from minitrain.engine.guards import memory
-from minitrain.engine.guards.context import advise_on_whole_windows
+from minitrain.engine.guards.mesh import advise_on_cutting, advise_on_whole_windows
 from minitrain.engine.guards.ranks import model_facts, require_agreement
 from minitrain.engine.options import EngineOptions
-from minitrain.engine.placement import Placement, advise_on_cutting
+from minitrain.engine.placement import Placement
 from minitrain.engine.scheduling import schedule_name
 from minitrain.errors import UsageError, warn
 from minitrain.meter.formulas import Workload
