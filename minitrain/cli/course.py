@@ -132,7 +132,7 @@ def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
         write_folder(Path(folder), grader_files(assignment, starter_files(assignment)))
         starter = replace(assignment, folder=Path(folder))
         grades: Iterable[tuple[Student, Grade]]
-        grades = ((s, grade(starter, s.paths[0], tasks, args.seed, show, s.paths[1:])) for s in students)
+        grades = ((s, grade(starter, s.paths, tasks, args.seed, show)) for s in students)
         for student, result in write_rows(grades, tasks, gradebook) if gradebook else grades:
             graded.append((student, result))
             if args.json:

@@ -80,7 +80,7 @@ class Trial:
         grader = replace(self.assignment, folder=self.folder / "grader")
         with tempfile.TemporaryDirectory(dir=self.folder) as submission:
             write_folder(Path(submission), {name: files[name] for name in grader.graded_files})
-            return grade(grader, Path(submission), grader.select(list(tasks)), seed).outcomes
+            return grade(grader, [Path(submission)], grader.select(list(tasks)), seed).outcomes
 
     def check_starter(self) -> str:
         return "\n".join(str(o) for o in self.grade(self.starter) if NOT_WRITTEN not in o.failure)

@@ -50,7 +50,7 @@ def test_a_students_files_are_one_submission(names, who):
     paths = download({name: zipped(b"mine") if name.endswith(".zip") else b"mine" for name in names})
     (student,) = by_student(paths)
     assert (student.name, student.id, student.is_late) == who
-    assert read_submission(student.paths[0], [SGD], student.paths[1:]) == {SGD: b"mine"}
+    assert read_submission(student.paths, [SGD]) == {SGD: b"mine"}
 
 
 def test_names_that_only_look_like_canvass_stay_apart():
@@ -59,7 +59,7 @@ def test_names_that_only_look_like_canvass_stay_apart():
 
 def test_a_folders_own_files_come_before_an_old_archive_in_it():
     download({SGD: b"new", "handin.zip": zipped(b"old")})
-    assert read_submission(Path("class"), [SGD]) == {SGD: b"new"}
+    assert read_submission([Path("class")], [SGD]) == {SGD: b"new"}
 
 
 @pytest.mark.slow

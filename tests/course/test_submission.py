@@ -26,11 +26,11 @@ def test_the_graded_file_is_found_among_its_namesakes(name, packing, tmp_path):
     path = folder_of(tmp_path, {name: "mine", "conftest.py": ""} | dict.fromkeys(namesakes, "other"))
     if packing:
         path = tmp_path / shutil.make_archive("handin", packing, path)
-    assert read_submission(path, [WANTED]) == {WANTED: b"mine"}
+    assert read_submission([path], [WANTED]) == {WANTED: b"mine"}
 
 
 def test_a_lone_file_is_a_submission(tmp_path):
-    assert read_submission(folder_of(tmp_path, {"zero3.py": "mine"}) / "zero3.py", [WANTED]) == {
+    assert read_submission([folder_of(tmp_path, {"zero3.py": "mine"}) / "zero3.py"], [WANTED]) == {
         WANTED: b"mine"
     }
 
@@ -40,14 +40,14 @@ def test_a_lone_file_is_a_submission(tmp_path):
 )
 def test_a_file_that_canvas_or_a_browser_renamed_is_found(name, tmp_path):
     path = folder_of(tmp_path, {name: "mine", "tests/test_zero3.py": "other", "old_zero3.py": "other"})
-    assert read_submission(path, [WANTED]) == read_submission(path / name, [WANTED]) == {WANTED: b"mine"}
+    assert read_submission([path], [WANTED]) == read_submission([path / name], [WANTED]) == {WANTED: b"mine"}
     (path / "zero3.py").write_text("the very name")
-    assert read_submission(path, [WANTED]) == {WANTED: b"the very name"}
+    assert read_submission([path], [WANTED]) == {WANTED: b"the very name"}
 
 
 def test_two_equally_good_copies_are_refused(tmp_path):
     with pytest.raises(CourseError, match="holds both"):
-        read_submission(folder_of(tmp_path, {f"a/{WANTED}": "1", f"b/{WANTED}": "2"}), [WANTED])
+        read_submission([folder_of(tmp_path, {f"a/{WANTED}": "1", f"b/{WANTED}": "2"})], [WANTED])
 
 
 @pytest.mark.parametrize("packing", [None, "tar"])
@@ -56,7 +56,7 @@ def test_a_link_is_not_followed(packing, tmp_path):
     (path / "zero3.py").symlink_to(path / "answer.txt")
     with pytest.raises(CourseError, match="none of the graded files"):
         read_submission(
-            tmp_path / shutil.make_archive("handin", packing, path) if packing else path, [WANTED]
+            [tmp_path / shutil.make_archive("handin", packing, path) if packing else path], [WANTED]
         )
 
 
@@ -65,7 +65,7 @@ def test_a_member_outside_the_archive_is_refused(name, tmp_path):
     with tarfile.open(tmp_path / "handin.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo(name), io.BytesIO())
     with pytest.raises(CourseError, match="outside the archive"):
-        read_submission(tmp_path / "handin.tar", [WANTED])
+        read_submission([tmp_path / "handin.tar"], [WANTED])
 
 
 @pytest.mark.parametrize(("name", "size"), [(WANTED, module.FILE_BYTES + 1), ("padding", 3_000_001)])
@@ -74,7 +74,7 @@ def test_sizes_are_limited(name, size, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "handin.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name, bytes(size))
     with pytest.raises(CourseError, match=r"larger than the limit|unpacks to more than"):
-        read_submission(tmp_path / "handin.zip", [WANTED])
+        read_submission([tmp_path / "handin.zip"], [WANTED])
 
 
 @pytest.mark.parametrize("packing", ["zip", "gztar"])
@@ -85,7 +85,7 @@ def test_a_damaged_archive_gives_the_file_or_a_refusal(packing, tmp_path):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             try:
-                assert read_submission(path, [WANTED]) == {WANTED: b"mine\n" * 50}
+                assert read_submission([path], [WANTED]) == {WANTED: b"mine\n" * 50}
             except CourseError:
                 refusals += 1
     assert refusals > len(whole) // 6

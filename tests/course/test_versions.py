@@ -52,10 +52,18 @@ def test_what_needs_its_own_version_is_refused(stamp, version, handin, course, c
     assert "score" not in json.loads(Path("out.json").read_text())
 
 
-def test_work_in_a_file_that_has_another_name_now_is_not_scored_as_missing(handin, course, capsys):
-    Path(handin(""), "momentum.py").write_text("class SGD: ...\n")
+@pytest.mark.parametrize("name", ["momentum.py", "momentum.txt"])
+def test_work_in_a_file_that_has_another_name_now_is_not_scored_as_missing(name, handin, course, capsys):
+    Path(handin(""), name).write_text("class SGD: ...\n")
     assert course("grade", 3, "work") == 2
     assert "Install minitrain 0.1.0" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_unwritten_task_counts_if_no_file_is_missing(starter, grade):
+    for name in find_assignment("3").graded_files:
+        Path(Path(name).name).write_text((starter(3) / name).read_text().partition("\n")[2])
+    assert grade(3, ".", "clipping")["score"] == 0
 
 
 @pytest.mark.slow

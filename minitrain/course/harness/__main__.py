@@ -73,7 +73,7 @@ def _score(assignment: Assignment, args: argparse.Namespace) -> int:
             result.outcomes.append(outcome)
             print(outcome)
     else:
-        result = grade(assignment, args.submission, tasks, args.seed, _show)
+        result = grade(assignment, [args.submission], tasks, args.seed, _show)
         if args.gradescope:
             args.gradescope.parent.mkdir(parents=True, exist_ok=True)
             result.write_results(args.gradescope)

@@ -18,7 +18,7 @@ from .hints import HINT
 from .manifest import ANSWERS, SEED_VARIABLE, Assignment, CourseError, Task
 from .processes import watch
 from .submission import NothingFound, read_submission
-from .versions import is_the_students, lacks_new_files, other_version, refusal
+from .versions import is_the_students, other_version, refusal
 
 REPORT_VARIABLE = "COURSE_REPORT"
 _MESSAGE_CHARACTERS = 4000
@@ -93,22 +93,19 @@ class Grade:
 
 def grade(
     starter: Assignment,
-    submission: Path,
+    submission: Sequence[Path],
     tasks: Sequence[Task],
     seed: int | None = None,
     show: Callable[[Outcome], None] = lambda outcome: None,
-    beside: Sequence[Path] = (),
 ) -> Grade:
     """Lay the submission's graded files, and nothing else of it, over a copy of a clean starter."""
-    answers, about_answers = _read_answers(starter, submission, beside)
+    answers, about_answers = _read_answers(starter, submission)
     try:
-        files = read_submission(submission, starter.graded_files, beside)
+        files = read_submission(submission, starter.graded_files)
     except CourseError as error:
         not_run = [Outcome(task, "Not run.") for task in tasks]
         return Grade(not_run, printable(str(error)), refused=True, answers=answers)
     version = other_version(starter, files)
-    if version and lacks_new_files(version, starter, files, [submission, *beside]):
-        return Grade([], refusal(version, starter), True, version, answers=answers)
     missing = [name for name in starter.graded_files if name not in files]
     notes = [f"Not in the submission: {', '.join(missing)}" if missing else "", about_answers]
     result = Grade(note=printable(". ".join(filter(None, notes))), answers=answers)
@@ -119,25 +116,21 @@ def grade(
         for name, content in files.items():
             (root / name).write_bytes(content)
         for outcome in run_tasks(starter, root, tasks, seed):
-            if (
-                version
-                and outcome.failure
-                and not is_the_students(outcome.failure, outcome.task, starter, files)
-            ):
-                return Grade([], refusal(version, starter), True, version, answers=answers)
-            result.outcomes.append(outcome)
             if not version:
                 show(outcome)
+            elif outcome.failure and not is_the_students(outcome.failure, outcome.task, starter, files):
+                return Grade([], refusal(version, starter), True, version, answers=answers)
+            result.outcomes.append(outcome)
     for outcome in result.outcomes if version else ():  # Only now is it certain that they stand.
         show(outcome)
     result.seconds = time.monotonic() - start
     return result
 
 
-def _read_answers(starter: Assignment, submission: Path, beside: Sequence[Path]) -> tuple[bytes, str]:
+def _read_answers(starter: Assignment, submission: Sequence[Path]) -> tuple[bytes, str]:
     """The written answers, and what is wrong with them, which never costs the code its points."""
     try:
-        answers = read_submission(submission, [ANSWERS], beside)[ANSWERS]
+        answers = read_submission(submission, [ANSWERS])[ANSWERS]
     except NothingFound:
         return b"", ""
     except CourseError as error:

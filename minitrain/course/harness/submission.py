@@ -13,9 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -67,38 +65,20 @@ def pack(assignment: Assignment, archive: Path) -> list[str]:
     return names
 
 
-def read_submission(path: Path, wanted: Sequence[str], beside: Sequence[Path] = ()) -> dict[str, bytes]:
-    """Those of the `wanted` files that are there: at their own path, inside a further folder, or loose.
+def read_submission(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, bytes]:
+    """Those of the `wanted` files that one student's `paths` hold: in place, inside a further folder, or loose.
 
-    `beside` are the student's further files. An archive in a folder supplies only what the folder lacks, since
-    it may be an old `make handin`.
+    An archive in a folder supplies only what the folder lacks, since it may be an old `make handin`.
     """
-    paths, archives = _places([path, *beside])
-    found = _read(paths, wanted)
-    if archives and (lacking := [name for name in wanted if name not in found]):
+    places = [path for path in paths if path.is_dir() or path.suffix.lower() in _LOOSE + _ARCHIVES]
+    found = _read(places or paths[:1], wanted)
+    if lacking := [name for name in wanted if name not in found]:
+        inside = [inner for path in places if path.is_dir() for inner in sorted(path.glob("[!.]*"))]
+        archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
         found |= _read(archives, lacking)
     if not found:
-        raise NothingFound(f"{path.name} holds none of the graded files: {', '.join(wanted)}")
+        raise NothingFound(f"{paths[0].name} holds none of the graded files: {', '.join(wanted)}")
     return found
-
-
-def has_other_code(paths: Sequence[Path], wanted: Sequence[str]) -> bool:
-    """Whether a submission has a Python file that is none of the `wanted` ones."""
-    for path in chain(*_places(paths)):
-        with suppress(*_DAMAGE):
-            for member, _ in _members(path):
-                is_code = member.suffix == ".py" and not any(map(_is_foreign, member.parts))
-                if is_code and not any(_distance(member, PurePosixPath(name)) for name in wanted):
-                    return True
-    return False
-
-
-def _places(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Those of a student's files that can hold code, and the archives in those that are folders."""
-    kept = [one for one in paths if one.is_dir() or one.suffix.lower() in _LOOSE + _ARCHIVES] or [paths[0]]
-    inside = [inner for one in kept if one.is_dir() for inner in sorted(one.iterdir())]
-    archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
-    return kept, [archive for archive in archives if not archive.name.startswith(".")]
 
 
 def _read(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, bytes]:

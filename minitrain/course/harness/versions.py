@@ -2,14 +2,13 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.util import decode_source
 from pathlib import Path
 
 from .failures import NOT_WRITTEN
 from .manifest import Assignment, Task
 from .merging import flattened, statements
-from .submission import has_other_code
 
 VERSION = "harness/version.txt"
 STAMP = "# From the starter of minitrain {}. Keep this line: the grader reads it.\n"
@@ -32,43 +31,36 @@ def other_version(starter: Assignment, files: Mapping[str, bytes]) -> str:
     return min(stamps, default=_UNSTAMPED)
 
 
-def lacks_new_files(
-    version: str, starter: Assignment, files: Mapping[str, bytes], paths: Sequence[Path]
-) -> bool:
-    """Whether a graded file may be missing only because that version had none, or gave it another name."""
-    if files.keys() >= {*starter.graded_files}:
-        return False
-    return version != _UNSTAMPED or has_other_code(paths, starter.graded_files)
-
-
 def is_the_students(failure: str, task: Task, starter: Assignment, files: Mapping[str, bytes]) -> bool:
     """Whether a failure of another version's hand-in cannot be due to the change of version."""
     if NOT_WRITTEN in failure:
-        return "of assignment" not in failure  # Its starter may have had no need of that function.
+        # Its starter may have had another name for a missing file, or no need of another assignment's function.
+        return files.keys() >= {*starter.graded_files} and "of assignment" not in failure
     used = {file for other in starter.select([task.name, *task.needs]) for file, _ in other.functions}
-    return not _MISFIT.search(failure) and all(_fits(starter, name, files[name]) for name in used & {*files})
+    if _MISFIT.search(failure) or not used <= files.keys():
+        return False
+    return all(_fits(starter, name, files[name]) for name in used)
 
 
 def refusal(version: str, starter: Assignment) -> str:
     present = version_of(starter.folder)
-    stamp = f" If it is from {present} after all, put back the first line of its files." * (
-        version == _UNSTAMPED
-    )
-    return (
+    text = (
         f"this hand-in was written for minitrain {version}, and does not pass as it is under {present}, so it "
-        f"has no score. Install minitrain {version} to grade it.{stamp}"
+        f"has no score. Install minitrain {version} to grade it."
     )
+    if version == _UNSTAMPED:
+        text += f" If it is from {present} after all, put back the first line of its files."
+    return text
 
 
 def _fits(starter: Assignment, name: str, content: bytes) -> bool:
     """Whether the student's file has all the code that this version's starter gives, unchanged."""
+    graded = starter.functions_in(name)
     try:
-        theirs = _given_code(decode_source(content), starter.functions_in(name))
+        theirs = _given_code(decode_source(content), graded)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return True  # It runs under no version.
-    return (
-        _given_code((starter.folder / name).read_text(encoding="utf-8"), starter.functions_in(name)) <= theirs
-    )
+    return _given_code((starter.folder / name).read_text(encoding="utf-8"), graded) <= theirs
 
 
 def _given_code(source: str, graded: list[str]) -> set[tuple[str, str]]:
