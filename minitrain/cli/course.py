@@ -4,7 +4,6 @@ import argparse
 import shlex
 import tempfile
 import textwrap
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from minitrain.cli import course_exam, course_hunt
 from minitrain.course.bundles import PLATFORMS, write_bundle
 from minitrain.course.catalogue import assignments, find_assignment
 from minitrain.course.checking import problems
-from minitrain.course.gradebook import write_report, write_rows, write_uploads
+from minitrain.course.gradebook import add_row, start_gradebook, write_report, write_uploads
 from minitrain.course.harness.carrying import carry, describe
 from minitrain.course.harness.manifest import ANSWERS, Assignment, CourseError
 from minitrain.course.harness.score import Grade, Outcome, grade
@@ -131,10 +130,13 @@ def _grade(assignment: Assignment, args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="minitrain-starter-") as folder:
         write_folder(Path(folder), grader_files(assignment, starter_files(assignment)))
         starter = replace(assignment, folder=Path(folder))
-        grades: Iterable[tuple[Student, Grade]]
-        grades = ((s, grade(starter, s.paths, tasks, args.seed, show)) for s in students)
-        for student, result in write_rows(grades, tasks, gradebook) if gradebook else grades:
+        if gradebook:
+            start_gradebook(tasks, gradebook)
+        for student in students:
+            result = grade(starter, student.paths, tasks, args.seed, show)
             graded.append((student, result))
+            if gradebook:
+                add_row(student, result, tasks, gradebook)
             if args.json:
                 result.write_results(args.json)
             if results:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from minitrain.course.harness.manifest import ANSWERS, Task
@@ -12,23 +12,18 @@ from minitrain.errors import printable
 from minitrain.spreadsheet import as_text
 
 
-def write_rows(
-    grades: Iterable[tuple[Student, Grade]], tasks: Sequence[Task], path: Path
-) -> Iterator[tuple[Student, Grade]]:
-    """Pass the grades on, writing each as it comes, so that an interrupted run keeps what it has done."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(
-            ["submission", *(task.name for task in tasks), "total", "note", "student", "id", "late"]
-        )
-        for student, grade in grades:
-            scores: list[object] = [*(outcome.score for outcome in grade.outcomes), grade.score]
-            scores = [""] * (len(tasks) + 1) if grade.other_version else scores
-            late = {True: "yes", False: "no", None: ""}[student.is_late]
-            who = [cell(student.name), student.id, late]
-            table.writerow([cell(str(student.paths[0])), *scores, cell(grade.note), *who])
-            file.flush()
-            yield student, grade
+def start_gradebook(tasks: Sequence[Task], path: Path) -> None:
+    header = ["submission", *(task.name for task in tasks), "total", "note", "student", "id", "late"]
+    write_csv(path, [header])
+
+
+def add_row(student: Student, grade: Grade, tasks: Sequence[Task], path: Path) -> None:
+    """Each row is written as it comes, so that an interrupted run keeps what it has done."""
+    points = [*(outcome.score for outcome in grade.outcomes), grade.score]
+    scores = [""] * (len(tasks) + 1) if grade.other_version else points
+    late = {True: "yes", False: "no", None: ""}[student.is_late]
+    row = [cell(str(student.paths[0])), *scores, cell(grade.note), cell(student.name), student.id, late]
+    write_csv(path, [row], mode="a")
 
 
 def write_uploads(grades: Sequence[tuple[Student, Grade]], title: str, results: Path) -> list[Path]:
@@ -44,8 +39,7 @@ def write_uploads(grades: Sequence[tuple[Student, Grade]], title: str, results: 
     for path, rows in tables.items():
         path.unlink(missing_ok=True)  # An earlier grading's.
         if rows[1:]:
-            with path.open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(rows)
+            write_csv(path, rows)
     return [path for path, rows in tables.items() if rows[1:]]
 
 
@@ -67,6 +61,11 @@ def write_report(student: Student, grade: Grade, results: Path, used: set[str]) 
         (folder / ANSWERS).write_bytes(grade.answers)
     else:
         (folder / ANSWERS).unlink(missing_ok=True)  # An earlier grading's.
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]], mode: str = "w") -> None:
+    with path.open(mode, newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
 
 
 def cell(text: str) -> str:

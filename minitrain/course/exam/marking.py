@@ -1,15 +1,14 @@
 """Find each paper's answers, and mark them. What cannot be read for certain is left for the instructor."""
 
-import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from minitrain.course.exam.papers import Paper
 from minitrain.course.exam.questions import Question
 from minitrain.course.exam.rosters import read_table
-from minitrain.course.gradebook import cell
+from minitrain.course.gradebook import cell, write_csv
 from minitrain.course.students import by_student
 from minitrain.errors import UsageError
 from minitrain.text_table import lines_of
@@ -65,15 +64,15 @@ def _readings(text: str) -> Iterator[float]:
 def mark(papers: Sequence[Paper], paths: Sequence[Path]) -> tuple[list[Marks], list[str]]:
     """The marks of every paper, and what is wrong with the files that belong to none."""
     marks, strays = {paper.code: Marks(paper) for paper in papers}, []
+    owners = {paper.code: paper.student.id.removeprefix("Participant ") for paper in papers}
     found: dict[str, list[tuple[str, Answers]]] = {}
     for student in by_student(paths):
         for path in (file for one in student.paths for file in _files(one)):
             is_sheet = path.suffix.lower() in (".csv", ".tsv") and not student.id
             for source, code, answers in _sheet(path) if is_sheet else _paper(path):
-                owner = marks[code].paper.student.id.removeprefix("Participant ") if code in marks else None
-                if owner is None:
+                if (owner := owners.get(code)) is None:
                     strays.append(f"{source} is no text with the code of one of this exam's papers")
-                elif student.id and student.id != owner and _is_on_roster(student.id, papers):
+                elif student.id != owner and student.id in owners.values():  # A roster may have other ids.
                     strays.append(f"{source} is the paper of {owner}, but was handed in by {student.id}")
                 elif any(answers.values()) and answers not in [other for _, other in found.get(code, [])]:
                     found.setdefault(code, []).append((source, answers))
@@ -95,17 +94,11 @@ def mark(papers: Sequence[Paper], paths: Sequence[Path]) -> tuple[list[Marks], l
 
 def write_marks(marks: Sequence[Marks], path: Path) -> None:
     count = len(marks[0].paper.questions)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file)
-        table.writerow(["id", "name", *(f"q{n}" for n in range(1, count + 1)), "total", "note"])
-        for one in marks:
-            who, note = map(cell, (one.paper.student.id, one.paper.student.name)), cell("; ".join(one.notes))
-            table.writerow([*who, *(one.points or [None] * count), one.total, note])
-
-
-def _is_on_roster(identifier: str, papers: Sequence[Paper]) -> bool:
-    """A roster may use other ids than the platform does."""
-    return any(paper.student.id.removeprefix("Participant ") == identifier for paper in papers)
+    rows: list[Sequence[object]] = [["id", "name", *(f"q{n}" for n in range(1, count + 1)), "total", "note"]]
+    for one in marks:
+        who, note = map(cell, (one.paper.student.id, one.paper.student.name)), cell("; ".join(one.notes))
+        rows.append([*who, *(one.points or [None] * count), one.total, note])
+    write_csv(path, rows)
 
 
 def _files(path: Path) -> list[Path]:
@@ -133,8 +126,5 @@ def _paper(path: Path) -> Iterator[tuple[str, str, Answers]]:
 def _sheet(path: Path) -> Iterator[tuple[str, str, Answers]]:
     header, rows = read_table(path, ["paper"])
     for line, row in rows:
-        yield f"{path}, line {line},", row.get("paper", "").upper(), _numbered(header, row)
-
-
-def _numbered(header: Sequence[str], row: Mapping[str, str]) -> Answers:
-    return {name[1:]: row.get(name, "") for name in header if re.fullmatch(r"q\d+", name)}
+        answers = {name[1:]: row.get(name, "") for name in header if re.fullmatch(r"q\d+", name)}
+        yield f"{path}, line {line},", row.get("paper", "").upper(), answers
