@@ -21,11 +21,15 @@ def find_function(source: str, dotted_name: str) -> ast.FunctionDef:
     return node
 
 
-def replace_body(source: str, dotted_name: str, body: str) -> str:
-    """Keep the function's signature and docstring, and put `body` in place of the rest."""
+def replace_body(source: str, dotted_name: str, body: str, docstring: str = "") -> str:
+    """Keep the function's signature, and its docstring unless another is given. Put `body` in place of the rest."""
     function, lines = find_function(source, dotted_name), source.split("\n")
     first = function.body[0]
-    start = _end(first) if ast.get_docstring(function) else span(first, lines)[0]
+    start = _end(first) if ast.get_docstring(function) and not docstring else _span(first, lines)[0]
+    if docstring:
+        escaped = docstring.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+        ending = "\n" if "\n" in docstring or docstring.endswith('"') else ""
+        body = f'"""{escaped}{ending}"""\n{body}'
     indent = " " * (function.col_offset + 4)
     end = _end(function)
     while end < len(lines) and lines[end].startswith(f"{indent}#"):
@@ -44,17 +48,6 @@ def edited(source: str, dotted_name: str, right: str, wrong: str) -> str:
     line = text[: text.index(right)].rpartition("\n")[2] + right
     indent = " " * (len(line) - len(line.lstrip(" ")))
     lines[part] = [text.replace(right, wrong.replace("\n", f"\n{indent}"))]
-    return "\n".join(lines)
-
-
-def replace_docstring(source: str, dotted_name: str, text: str) -> str:
-    function, lines = find_function(source, dotted_name), source.split("\n")
-    first = function.body[0]
-    start = first.lineno - 1 if ast.get_docstring(function) else span(first, lines)[0]
-    escaped = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
-    docstring = f'"""{escaped}\n"""' if "\n" in text or text.endswith('"') else f'"""{escaped}"""'
-    indented = textwrap.indent(docstring, " " * (function.col_offset + 4))
-    lines[start : _end(first) if ast.get_docstring(function) else start] = indented.split("\n")
     return "\n".join(lines)
 
 
@@ -115,7 +108,7 @@ def _without(source: str, orphans: set[str], graded: bool) -> str:
     if not doomed:
         return source
     for node in reversed(doomed):
-        del lines[slice(*span(node, lines))]
+        del lines[slice(*_span(node, lines))]
     is_emptied = all(node in doomed for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
     if is_emptied and ast.get_docstring(tree):  # It would describe the code that has gone.
         lines[: _end(tree.body[0])] = ['"""Shared names. The rest of this file is part of a solution."""']
@@ -152,7 +145,7 @@ def _tidy_imports(source: str, original: str, graded: bool) -> str:
     return _respaced(lines)
 
 
-def span(node: ast.stmt, lines: list[str]) -> tuple[int, int]:
+def _span(node: ast.stmt, lines: list[str]) -> tuple[int, int]:
     """A statement's lines, with its decorators and the comments just above it."""
     start = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())]) - 1
     while start and lines[start - 1].lstrip().startswith("#"):

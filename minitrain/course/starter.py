@@ -27,13 +27,10 @@ def starter_files(assignment: Assignment, *, solved: bool = False, hidden: bool 
         raise UsageError(f"{folder} has no handout.md; give an assignment's id, not a starter")
     if missing := [task.tests for task in assignment.tasks if not (folder / task.tests).is_file()]:
         raise UsageError(f"the manifest of {assignment.id} names {missing[0]}, which does not exist")
-    own = {"README.md": folder / "handout.md", MANIFEST: folder / MANIFEST}
-    own |= {f"tests/{name}": catalogue.HOME / "support" / name for name in assignment.support}
-    copied = [
-        *folder.glob("*.py"),
-        *folder.glob("tests/*.*"),
-        *(folder.glob(f"{HIDDEN}*.*") if hidden else ()),
-    ]
+    own = {f"tests/{name}": catalogue.HOME / "support" / name for name in assignment.support}
+    copied = [folder / MANIFEST, *folder.glob("*.py"), *folder.glob("tests/*.*")]
+    if hidden:
+        copied += folder.glob(f"{HIDDEN}*.*")
     copied += [folder / task.tests for task in assignment.tasks if not task.is_hidden]
     copied += [folder / name for name in assignment.include if not name.endswith(".py")]
     own |= {path.relative_to(folder).as_posix(): path for path in copied}
@@ -97,8 +94,6 @@ def _from_metadata() -> tuple[bytes, bytes]:
             "making a starter needs minitrain installed; in a clone, run: pip install ."
         ) from error
     lines = [line for line in installed.requires or () if "extra ==" not in line]
-    if not any(line.startswith("pytest") for line in lines):
-        lines.append("pytest>=8")
     in_clone = PACKAGE.parent / "LICENSE"
     licence = (
         installed.read_text("licenses/LICENSE") or installed.read_text("LICENSE") or in_clone.read_text()

@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from minitrain.course import catalogue
-from minitrain.course.blanking import Sources, drop_orphans, emptied, replace_body, replace_docstring
+from minitrain.course.blanking import Sources, drop_orphans, emptied, replace_body
 from minitrain.course.harness.failures import NOT_WRITTEN, WITHHELD
 from minitrain.course.harness.manifest import HIDDEN, Assignment
 from minitrain.course.harness.merging import flattened, statements
@@ -96,6 +96,4 @@ def _blank(source: str, owner: Assignment, task: str, file: str, function: str) 
     stub = f'raise NotImplementedError("Assignment {owner.number}, task {task}: {what} {NOT_WRITTEN}")'
     if not function:
         return emptied(source, stub)
-    if contract := dict(owner.contracts).get(function):
-        source = replace_docstring(source, function, contract)
-    return replace_body(source, function, stub)
+    return replace_body(source, function, stub, owner.contracts.get(function, ""))

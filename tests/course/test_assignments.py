@@ -112,7 +112,7 @@ def test_the_starter_keeps_the_contract_and_no_answer_of_its_own_or_later(assign
                 ):
                     continue
                 real, blank = (find_function(text, name) for text in (real_source(owner, file), files[file]))
-                contract = dict(owner.contracts).get(name, ast.get_docstring(real))
+                contract = owner.contracts.get(name, ast.get_docstring(real))
                 assert ast.get_docstring(blank) == contract and (contract or owner != assignment), name
                 assert ast.dump(blank.args) == ast.dump(real.args)
                 (statement,) = blank.body[bool(contract) :]

@@ -55,7 +55,7 @@ class Assignment:
     withhold: tuple[str, ...]  # Files that would give the answers away.
     support: tuple[str, ...]  # Modules shared by several assignments' tests.
     given: tuple[str, ...]  # Answers, as FILE or FILE::NAME, that earlier starters cannot run without.
-    contracts: tuple[tuple[str, str], ...]  # (function, the docstring that it has in a starter).
+    contracts: dict[str, str]  # The docstring that a function has in a starter.
     hours: str
     experiment: str  # A short form of the handout's, as a shell command.
     experiment_prints: str  # A regular expression.
@@ -148,12 +148,12 @@ def _task(section: configparser.SectionProxy) -> Task:
     )
 
 
-def _contracts(parser: configparser.ConfigParser, tasks: tuple[Task, ...]) -> tuple[tuple[str, str], ...]:
+def _contracts(parser: configparser.ConfigParser, tasks: tuple[Task, ...]) -> dict[str, str]:
     if "contracts" not in parser:
-        return ()
+        return {}
     section, names = parser["contracts"], [name for task in tasks for _, name in task.functions]
     _require_known(section, [name.lower() for name in names])
-    return tuple((name, section[name].strip()) for name in names if name in section)
+    return {name: section[name].strip() for name in names if name in section}
 
 
 def _require_known(section: configparser.SectionProxy, known: Sequence[str]) -> None:
