@@ -1,8 +1,7 @@
 """Write a starter or a bundle whole or not at all: half of one would be refused as a folder in use."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 from minitrain.errors import UsageError
@@ -15,18 +14,13 @@ def require_unused(folder: Path) -> None:
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     require_unused(folder)
-    with _undone_on_failure([folder / name for name in files]):
-        for name, content in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+    _write_all({folder / name: content for name, content in files.items()})
 
 
 def write_file(path: Path, content: bytes) -> None:
     if path.exists():
         raise UsageError(f"{path} exists already; nothing was written")
-    with _undone_on_failure([path]):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+    _write_all({path: content})
 
 
 def render(template: str, **values: object) -> bytes:
@@ -39,11 +33,12 @@ def render(template: str, **values: object) -> bytes:
     return options.from_string(text).render(values).encode()
 
 
-@contextmanager
-def _undone_on_failure(paths: list[Path]) -> Iterator[None]:
-    new = {part for path in paths for part in (path.resolve(), *path.resolve().parents) if not part.exists()}
+def _write_all(files: Mapping[Path, bytes]) -> None:
+    new = {part for path in files for part in (path.resolve(), *path.resolve().parents) if not part.exists()}
     try:
-        yield
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     except BaseException:
         for path in new:
             if path.is_dir():

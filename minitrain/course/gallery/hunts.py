@@ -82,13 +82,11 @@ def run_in(folder: Path, command: str) -> subprocess.CompletedProcess[str]:
     return finish(start_command(words, folder=folder), timeout=None)
 
 
-def evidence(bug: Bug, seed: int = 0) -> str:
+def evidence(bug: Bug) -> str:
     """What the check prints for a bug that it finds, and otherwise what training prints. It never names the bug."""
     with tempfile.TemporaryDirectory(prefix="minitrain-hunt-") as folder:
         write_folder(Path(folder), hunt_files(bug))
-        job = run_in(
-            Path(folder), f"{commands(bug)['check' if bug.tool == 'check' else 'spread']} --seed {seed}"
-        )
+        job = run_in(Path(folder), commands(bug)["check" if bug.tool == "check" else "spread"])
         return (job.stdout + job.stderr).replace(f"{Path(folder).resolve()}/", "")
 
 

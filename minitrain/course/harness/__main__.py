@@ -85,7 +85,7 @@ def _score(assignment: Assignment, args: argparse.Namespace) -> int:
     if args.action == "score" or not (args.gradescope or args.autolab):
         return int(any(outcome.failure for outcome in result.outcomes))
     if args.autolab:
-        print(json.dumps(result.for_autolab()))
+        print(json.dumps({"scores": {outcome.task.name: outcome.score for outcome in result.outcomes}}))
     return 0  # To these two platforms, any other status means that the grader itself broke.
 
 

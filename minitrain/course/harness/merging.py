@@ -75,7 +75,7 @@ def merge(
             is_new_use = _uses(new[user], word) and not (user in old and _uses(old[user], word))
             if is_new_use and not word.startswith("__") and old[name].digest != new[name].digest:
                 raise CourseError(f"{user} needs another {name} than yours; rename yours, and carry again")
-    text = "".join(statement.text for _, statement in flattened(_merged(written, present, taken)))
+    text = _merged(written, present, taken)
     try:
         ast.parse(text)
     except SyntaxError as error:
@@ -83,7 +83,7 @@ def merge(
     return text
 
 
-def _merged(written: Statements, present: Statements, taken: Collection[str]) -> Statements:
+def _merged(written: Statements, present: Statements, taken: Collection[str]) -> str:
     order, place = list(present), 0
     for name in written:
         if name in present:
@@ -91,12 +91,12 @@ def _merged(written: Statements, present: Statements, taken: Collection[str]) ->
         elif name in taken:  # It goes after whatever the student had before it.
             order.insert(place, name)
             place += 1
-    merged = {}
+    text = ""
     for name in order:
         chosen = written[name] if name in taken else present[name]
         members = [side[name].members if name in side else {} for side in (written, present)]
-        merged[name] = Statement(chosen.node, chosen.text, _merged(members[0], members[1], taken))
-    return merged
+        text += chosen.text + _merged(members[0], members[1], taken)
+    return text
 
 
 def _name(node: ast.stmt) -> str:

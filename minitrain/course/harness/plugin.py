@@ -17,7 +17,7 @@ from .processes import watch
 from .score import REPORT_VARIABLE
 
 _ASSIGNMENT = pytest.StashKey[Any]()
-_PASSED_ON_RANKS = pytest.StashKey[bool]()
+_failure_on_ranks: dict[pytest.Function, str] = {}  # Empty for a test that passed.
 _summary: dict[str, Any] = {"collected": 0, "passed": 0, "failure": ""}
 
 
@@ -39,12 +39,12 @@ def comm() -> None:
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if not hasattr(pyfuncitem.function, "sizes"):
         return None
-    if _PASSED_ON_RANKS not in pyfuncitem.stash:
+    if pyfuncitem not in _failure_on_ranks:
         items = pyfuncitem.session.items
         rest = [item for item in items[items.index(pyfuncitem) :] if item.path == pyfuncitem.path]
         _run_on_ranks([i for i in rest if isinstance(i, pytest.Function) and hasattr(i.function, "sizes")])
-    if not pyfuncitem.stash[_PASSED_ON_RANKS]:
-        raise Wrong(pyfuncitem.user_properties[-1][1])
+    if failure := _failure_on_ranks[pyfuncitem]:
+        raise Wrong(failure)
     return True
 
 
@@ -62,16 +62,16 @@ def _run_on_ranks(items: list[pytest.Function]) -> None:
         if printed := output.partition("\n=====================")[0].rstrip():  # Without mpirun's notice.
             print(printed)
         for item in items:
-            passed = len(list(Path(folder).glob(f"{item.name}.*.passed"))) == ranks
-            item.stash[_PASSED_ON_RANKS] = passed
-            if not passed:
-                if failures := sorted(Path(folder).glob(f"{item.name}.*.failed")):
-                    message = failures[0].read_text(encoding="utf-8")
-                elif status is None:
-                    message = f"The ranks were stopped after {seconds:g} s. Look for a loop that never ends."
-                else:
-                    message = f"A rank exited or crashed (status {status}).\n{output[-1500:]}"
-                item.user_properties.append(("failure", message))
+            if len(list(Path(folder).glob(f"{item.name}.*.passed"))) == ranks:
+                failure = ""
+            elif reports := sorted(Path(folder).glob(f"{item.name}.*.failed")):
+                failure = reports[0].read_text(encoding="utf-8")
+            elif status is None:
+                failure = f"The ranks were stopped after {seconds:g} s. Look for a loop that never ends."
+            else:
+                failure = f"A rank exited or crashed (status {status}).\n{output[-1500:]}"
+            _failure_on_ranks[item] = failure
+            if failure:
                 return
 
 

@@ -87,9 +87,6 @@ class Grade:
     def write_results(self, path: Path) -> None:
         path.write_text(json.dumps(self.for_gradescope(), indent=2) + "\n")
 
-    def for_autolab(self) -> dict[str, Any]:
-        return {"scores": {outcome.task.name: outcome.score for outcome in self.outcomes}}
-
 
 def grade(
     starter: Assignment,
