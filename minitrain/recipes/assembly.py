@@ -8,7 +8,7 @@ from minitrain.comm import Communicator
 from minitrain.comm.shared_errors import on_first_rank
 from minitrain.errors import UsageError
 from minitrain.recipes.catalogue import is_recipe_run, recipe_named
-from minitrain.recipes.task import Task
+from minitrain.recipes.task import TrainingTask
 from minitrain.runs.folder import CHECKPOINT, read_config
 from minitrain.train.settings import Settings
 from minitrain.train.trainer import Trainer
@@ -23,7 +23,9 @@ def recipe_trainer(
     return task_trainer(recipe.task(settings, comm, config), comm, restored=config is not None)
 
 
-def task_trainer(task: Task, comm: Communicator | None, *, restored: bool = False, **options: Any) -> Trainer:
+def task_trainer(
+    task: TrainingTask, comm: Communicator | None, *, restored: bool = False, **options: Any
+) -> Trainer:
     """A Trainer that will be `restored` from a checkpoint needs no starting weights, which may be gone by now."""
     settings = replace(task.settings, init_from=None) if restored else task.settings
     options = {"loss": task.loss, "preprocess": task.preprocess, "comm": comm} | options

@@ -11,7 +11,7 @@ from minitrain.train import unused_settings
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
-# Each has default settings, and makes a Task: `task` from settings, and `task_of_run` from a config.json, without data.
+# Each has default settings. It makes a `task` from settings, and a `task_of_run` from a config.json, without data.
 Recipe = ImageRecipe | TextRecipe
 RECIPES: dict[str, Recipe] = {**IMAGE_RECIPES, **{name: TextRecipe(name) for name in TEXT_RECIPES}}
 

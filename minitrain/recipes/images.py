@@ -11,7 +11,7 @@ from minitrain.data import Preprocess
 from minitrain.errors import UsageError
 from minitrain.nn.losses import Loss
 from minitrain.recipes.load_once import load_everywhere
-from minitrain.recipes.task import Task
+from minitrain.recipes.task import TrainingTask
 from minitrain.train.settings import Settings
 
 
@@ -23,7 +23,9 @@ class ImageRecipe:
     loss: Loss = nn.cross_entropy
     lr_batch_size: int | None = None  # If set, the default rate is for this batch size and scales with it.
 
-    def task(self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None) -> Task:
+    def task(
+        self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None
+    ) -> TrainingTask:
         """Collective: loads the data."""
         if settings.pack or settings.token_type:
             raise UsageError(f"--pack and --token-type are for text, not for the {settings.recipe} recipe")
@@ -40,15 +42,17 @@ class ImageRecipe:
             "standardised": loaded.standardised,
         }
         model = self.model(shape, len(loaded.class_names), settings)
-        return Task(settings, model, loaded.train, loaded.test, self.loss, self._preprocess(about), about)
+        return TrainingTask(
+            settings, model, loaded.train, loaded.test, self.loss, self._preprocess(about), about
+        )
 
     def rebuilds(self, config: dict[str, Any]) -> bool:
         return "image_shape" in config and "class_names" in config
 
-    def task_of_run(self, config: dict[str, Any]) -> Task:
+    def task_of_run(self, config: dict[str, Any]) -> TrainingTask:
         settings = Settings.from_config(config)
         model = self.model(config["image_shape"], len(config["class_names"]), settings)
-        return Task(settings, model, loss=self.loss, preprocess=self._preprocess(config))
+        return TrainingTask(settings, model, loss=self.loss, preprocess=self._preprocess(config))
 
     def _preprocess(self, about: dict[str, Any]) -> Preprocess:
         """Pixels that were saved standardised reach the model as they were saved."""

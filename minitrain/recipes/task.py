@@ -10,7 +10,7 @@ from minitrain.train.settings import Settings
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainingTask:
     """All that a Trainer needs. `about` goes into config.json, and is enough to rebuild the model."""
 
     settings: Settings  # With whatever was left open, such as the data's place, filled in.

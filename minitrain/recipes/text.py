@@ -16,7 +16,7 @@ from minitrain.interop.huggingface.hub import HUB, revision_of
 from minitrain.models.llama import llama_sizes
 from minitrain.recipes.blueprint import Blueprint
 from minitrain.recipes.load_once import load_everywhere
-from minitrain.recipes.task import Task
+from minitrain.recipes.task import TrainingTask
 from minitrain.train.settings import Settings
 from minitrain.validation import flag
 
@@ -46,7 +46,9 @@ class TextRecipe:
     def defaults(self) -> dict[str, Any]:
         return self.shape | _TRAINING
 
-    def task(self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None) -> Task:
+    def task(
+        self, settings: Settings, comm: Communicator, config: dict[str, Any] | None = None
+    ) -> TrainingTask:
         """Collective: loads the data. The `config` of a run to be restored stands in for its `init_from`."""
         if settings.image_size is not None:
             raise UsageError(f"--image-size does not apply to the {self.name} recipe")
@@ -76,14 +78,14 @@ class TextRecipe:
             "init_revision": config.get("init_revision") if config else revision_of(settings.init_from or ""),
         }
         model = blueprint.model(settings.dropout)
-        return Task(settings, model, text.train, text.test, nn.token_cross_entropy, about=about)
+        return TrainingTask(settings, model, text.train, text.test, nn.token_cross_entropy, about=about)
 
     def rebuilds(self, config: dict[str, Any]) -> bool:
         return "vocabulary" in config and "positions" in config
 
-    def task_of_run(self, config: dict[str, Any]) -> Task:
+    def task_of_run(self, config: dict[str, Any]) -> TrainingTask:
         settings = Settings.from_config(config)
-        return Task(
+        return TrainingTask(
             settings, Blueprint.from_config(config).model(settings.dropout), loss=nn.token_cross_entropy
         )
 

@@ -17,7 +17,7 @@ from .failures import NOT_WRITTEN, printable
 from .hints import HINT
 from .manifest import ANSWERS, SEED_VARIABLE, Assignment, CourseError, Task
 from .processes import watch
-from .submission import NothingFound, read_submission
+from .submission import NoGradedFile, read_submission
 from .versions import is_the_students, other_version, refusal
 
 REPORT_VARIABLE = "COURSE_REPORT"
@@ -128,7 +128,7 @@ def _read_answers(starter: Assignment, submission: Sequence[Path]) -> tuple[byte
     """The written answers, and what is wrong with them, which never costs the code its points."""
     try:
         answers = read_submission(submission, [ANSWERS])[ANSWERS]
-    except NothingFound:
+    except NoGradedFile:
         return b"", ""
     except CourseError as error:
         return b"", f"{ANSWERS} was not read: {error}"

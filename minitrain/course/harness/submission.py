@@ -45,7 +45,7 @@ _COPY = re.compile(r"(-\d+| ?\(\d+\))+$")
 Member = tuple[PurePosixPath, Callable[[], IO[bytes] | None]]
 
 
-class NothingFound(CourseError):
+class NoGradedFile(CourseError):
     """A submission has none of the files that were looked for."""
 
 
@@ -77,7 +77,7 @@ def read_submission(paths: Sequence[Path], wanted: Sequence[str]) -> dict[str, b
         archives = [p for p in inside if p.suffix.lower() in _ARCHIVES and stat.S_ISREG(p.lstat().st_mode)]
         found |= _read(archives, lacking)
     if not found:
-        raise NothingFound(f"{paths[0].name} holds none of the graded files: {', '.join(wanted)}")
+        raise NoGradedFile(f"{paths[0].name} holds none of the graded files: {', '.join(wanted)}")
     return found
 
 
