@@ -25,6 +25,9 @@ from minitrain.parallel.tied_weights import add_tied_gradients
 class Engine(TrainingState):
     """Every rank builds the same Engine and calls the same methods in the same order; see docs/own-loop.md."""
 
+    _after_last = False  # Whether this step's last backward pass has run, marked as such.
+    _summed = False  # Whether this step's gradients are summed over the ranks.
+
     def forward(
         self,
         x: Array | None,
@@ -53,10 +56,11 @@ class Engine(TrainingState):
         """
         with self._guard.backward(dy, cache, mean_over, last):
             divisor = 1 if mean_over is None else mean_over
-            with self._backward_pass(cache, self._guard.backwards, divisor):
+            with self._around_backward(cache, self._guard.backwards, divisor):
                 (self._pipeline or self._model).backward(
                     self._scaled(dy, cache, divisor), cache.caches, last=last
                 )
+            self._after_last = last
 
     def accumulate(
         self,
@@ -90,10 +94,11 @@ class Engine(TrainingState):
                 for number, each in enumerate(passes):
                     y, caches = self._model.forward(each.x, each.context)
                     dy, y = loss_gradient(number, y), None
-                    with self._backward_pass(each, number, examples):
+                    with self._around_backward(each, number, examples):
                         self._model.backward(dy, caches, last=each is passes[-1])
             else:
                 self._run_schedule(self._pipeline, passes, loss_gradient, examples)
+            self._after_last = True
             if self.mesh.tensor.rank == 0:
                 scores.add_terms(passes, self.mesh.context.rank)
             return scores.means(self.bookkeeping, self.reports, signal)
@@ -121,6 +126,7 @@ class Engine(TrainingState):
                 optimizer.publish()
             self._model.zero_gradients()
             self._statistics.clear()
+            self._after_last = self._summed = False
             position.step += 1
         if self.loss_scale:
             record["loss_scale"] = scale
@@ -133,6 +139,7 @@ class Engine(TrainingState):
         with overflow_ignored():
             if self._guard.backwards:
                 self._sum_gradients()
+                self._guard.closed = True
             gathered = self._tensors.gather(
                 self._tensors.parameters, lambda state: self._optimizer.owned_gradient(state, self._scale)
             )
@@ -165,7 +172,7 @@ class Engine(TrainingState):
 
         def around_backward(number: int) -> AbstractContextManager[None]:
             inputs[number] = None, passes[number].context
-            return self._backward_pass(passes[number], number, examples)
+            return self._around_backward(passes[number], number, examples)
 
         instructions = self._plan.instructions(len(passes))[self.mesh.pipeline.rank]
         pipeline.run(instructions, inputs, loss_gradient, around_backward)
@@ -183,7 +190,7 @@ class Engine(TrainingState):
         return narrow(dy.astype(self.options.master_dtype, copy=False), self.options.storage_dtype)
 
     @contextmanager
-    def _backward_pass(self, each: Pass, number: int, global_examples: float) -> Iterator[None]:
+    def _around_backward(self, each: Pass, number: int, global_examples: float) -> Iterator[None]:
         """Tell the layers what their own loss terms weigh, and then collect statistics such as BatchNorm's."""
         for term in each.context.loss_terms.values():
             term.gradient = self._scale * term.share * each.examples / max(global_examples, 1)
@@ -194,7 +201,8 @@ class Engine(TrainingState):
         self._statistics.collect(number, each.examples)
 
     def _sum_gradients(self) -> None:
-        if not self._guard.summed:
-            self._model.before_update(after_last=self._guard.closed)
+        """Once per step. A backward pass that was marked as the last has done most of it already."""
+        if not self._summed:
+            self._model.before_update(after_last=self._after_last)
             add_tied_gradients(self._model.all_units, self.mesh.pipeline)
-            self._guard.summed = self._guard.closed = True
+            self._summed = True

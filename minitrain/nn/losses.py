@@ -1,6 +1,6 @@
 """Losses. Each returns every example's loss, and the gradient of their *sum*.
 
-The trainer divides by the global batch size, once. A mean taken here would be a mean over one rank's
+The Engine divides by the global batch size, once. A mean taken here would be a mean over one rank's
 micro-batch, and a mean of such means is wrong as soon as the micro-batches differ in size.
 """
 

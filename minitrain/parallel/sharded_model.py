@@ -49,7 +49,8 @@ class ShardedModel:
     def before_update(self, *, after_last: bool) -> None:
         """Sum the gradients over the ranks. `after_last` says that `backward` has summed the outermost units'."""
         for unit in reversed(self.units):
-            for remaining in with_inner(unit)[after_last:]:
+            outermost, *inner = with_inner(unit)
+            for remaining in inner if after_last else (outermost, *inner):
                 remaining.before_update()
         for expert in self.experts:
             expert.before_update()

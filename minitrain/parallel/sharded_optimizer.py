@@ -25,7 +25,7 @@ from minitrain.parallel.tied_weights import is_first_copy
 
 
 class ShardedOptimizer:
-    """`rules` has each parameter that is not frozen, by name.
+    """`rules` gives each trained parameter, by name, its optimiser (such as Adam) and a factor on the rate.
 
     `l2` adds l2·½Σw² to the loss, over the weights that decay. `ema` is the average's decay, or 0.
     """

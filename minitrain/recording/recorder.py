@@ -59,7 +59,7 @@ class Recorder:
             method()
 
     def _sum_gradients(self, sum_gradients: Any) -> None:
-        if not self._engine._guard.summed:
+        if not self._engine._summed:
             self._at("reduction", "", sum_gradients)
             for state in reversed(self._trained_units()):
                 self._note_shards(Key(self._step, "summed gradient"), state, state.zero_stage.gradients)

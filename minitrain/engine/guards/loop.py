@@ -35,7 +35,6 @@ class LoopGuard:
     def start_step(self) -> None:
         self.forwards = self.backwards = 0
         self.closed = False  # Whether the ranks have begun to sum the step's gradients.
-        self.summed = False  # Whether they have finished.
         self._this_step = object()
         self._first_input: int | None = None
         self._numbered = True
