@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     is_jax_fp16 = (args.framework, args.precision) == ("jax", "fp16")
-    usual = "haiku-resnet" if is_jax_fp16 else FRAMEWORKS[args.framework].recipes[0]
+    usual = "haiku-resnet" if is_jax_fp16 else next(iter(FRAMEWORKS[args.framework].scripts))
     case = Case(args.framework, args.recipe or usual, args.precision)
     options = ("stage", "ranks", "steps", "python", "recorded", *MESH_SETTINGS)
     check = OracleCheck(case, **{name: getattr(args, name) for name in options})
@@ -81,12 +81,8 @@ def run(args: argparse.Namespace) -> int:
         own = replace(read_curve(out / OUR_FOLDER), name="minitrain")
         plot = args.plot or out / "curves.png"
         bound = bound_for(case, "loss", check.steps)
-        save_plot(
-            plot,
-            alignments(reference, own, None)[:1],
-            bound,
-            title=f"{case.recipe} in {case.precision}, {ours}",
-        )
+        step_by_step = alignments(reference, own, None)[0]
+        save_plot(plot, [step_by_step], bound, title=f"{case.recipe} in {case.precision}, {ours}")
         print(f"Plot: {plot}")
     else:
         print("There is no plot, since that needs matplotlib: pip install matplotlib")

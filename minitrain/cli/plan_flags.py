@@ -159,6 +159,11 @@ def settings_and_shape(given: dict[str, Any]) -> tuple[Settings, ModelShape | No
     return settings, replace(shape, dropout=settings.dropout > 0) if "dropout" in given else shape
 
 
+def rank_counts(given: Iterable[int] | None, settings: Settings, usual_replicas: Iterable[int]) -> list[int]:
+    """Those of --ranks, each once, or else enough for each usual number of replicas."""
+    return list(dict.fromkeys(given or (settings.mesh_ranks * n for n in usual_replicas)))
+
+
 def require_groups(ranks: int, settings: Settings) -> None:
     if ranks % settings.mesh_ranks:
         sizes = {f"--{axis}-size": getattr(settings, f"{axis}_size") for axis in ("tp", "pp", "cp", "ep")}

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from minitrain.cli.plan_flags import require_groups
+from minitrain.cli.plan_flags import rank_counts, require_groups
 from minitrain.errors import UsageError
 from minitrain.meter.formulas import SHARDED
 from minitrain.plan.gpu.cluster import CLUSTERS, PROVENANCE, Cluster
@@ -20,7 +20,7 @@ _USUAL_TOKENS_PER_STEP = 2**22
 
 def plan_on_gpus(args: argparse.Namespace, settings: Settings, shape: ModelShape) -> Plan:
     cluster, groups = _cluster(args), []
-    for ranks in dict.fromkeys(args.ranks or (settings.mesh_ranks * n for n in _USUAL_REPLICAS)):
+    for ranks in rank_counts(args.ranks, settings, _USUAL_REPLICAS):
         require_groups(ranks, settings)
         strategy = _strategy(args, settings, shape, ranks)
         if not args.meshes:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from minitrain.cli.plan_flags import require_groups
+from minitrain.cli.plan_flags import rank_counts, require_groups
 from minitrain.engine.guards.mesh import require_fit
 from minitrain.errors import UsageError
 from minitrain.plan.any_model import AnyModel
@@ -19,7 +19,7 @@ _MOST_RANKS_MEASURED = 8
 
 
 def plan_own_runs(args: argparse.Namespace, settings: Settings, shape: ModelShape | None) -> Plan:
-    counts = list(dict.fromkeys(args.ranks or (settings.mesh_ranks * n for n in _USUAL_REPLICAS)))
+    counts = rank_counts(args.ranks, settings, _USUAL_REPLICAS)
     notes = ["State is parameters, gradients and optimiser state."]
     model: AnyModel | ModelShares
     if args.parameters:

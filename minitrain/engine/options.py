@@ -1,4 +1,4 @@
-"""The Engine's options, checked once. To add one, add a field here and use it; for a flag, also declare that."""
+"""The Engine's options, checked once. A new one is a field here, and its flag goes in cli/common/flags.py."""
 
 import math
 from collections.abc import Mapping

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any, TypeVar
 
 from minitrain.nn.arrays import Array, Cache
@@ -128,10 +127,13 @@ def rebuilt(container: Layer, change: Callable[[Layer, bool], Layer]) -> Layer:
 
     `gives_dx` says whether that layer's dx is the container's own, or goes on to another step inside it.
     """
-    container, places = copy.copy(container), count()
-    is_chain = isinstance(container, Wrapper | Sequential)
-    changed = map_layers(vars(container), lambda layer: change(layer, is_chain and next(places) == 0))
-    vars(container).update(changed)
+    container = copy.copy(container)
+    for key, value in vars(container).items():
+        if isinstance(container, Sequential) and key == "layers":
+            value = {name: change(layer, place == 0) for place, (name, layer) in enumerate(value.items())}
+        else:
+            value = map_layers(value, lambda layer: change(layer, isinstance(container, Wrapper)))
+        vars(container)[key] = value
     return container
 
 

@@ -13,18 +13,19 @@ from minitrain.train.settings import Settings
 
 @dataclass(frozen=True)
 class Framework:
-    recipes: tuple[str, ...]  # The first is the default.
-    script: str  # Its module in references/. Only haiku-resnet has one of its own.
+    scripts: dict[str, str]  # From a recipe to its module in references/. The first recipe is the default.
     modules: tuple[str, ...]  # What its interpreter must be able to import.
     processes: int  # JAX holds both replicas in one.
 
 
-_JAX_MODULES = ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm")
+_IN_JAX = {"flax-cnn": "in_flax", "haiku-resnet": "in_haiku"}
+_IN_JAX |= dict.fromkeys(("mlp", "gpt", "llama"), "in_flax")
+_IN_TORCH = dict.fromkeys(("xla-convnet", "mlp", "gpt"), "in_torch")
 FRAMEWORKS = {
-    "jax": Framework(("flax-cnn", "haiku-resnet", "mlp", "gpt", "llama"), "in_flax", _JAX_MODULES, 1),
-    "mlx": Framework(("mlx-resnet", "mlp", "gpt"), "in_mlx", ("mlx",), REPLICAS),
-    "xla": Framework(("xla-convnet", "mlp", "gpt"), "in_torch", ("torch", "torch_xla"), REPLICAS),
-    "torch": Framework(("xla-convnet", "mlp", "gpt", "llama"), "in_torch", ("torch", "numpy"), REPLICAS),
+    "jax": Framework(_IN_JAX, ("jax", "flax", "optax", "haiku", "jmp", "redco", "tqdm"), 1),
+    "mlx": Framework(dict.fromkeys(("mlx-resnet", "mlp", "gpt"), "in_mlx"), ("mlx",), REPLICAS),
+    "xla": Framework(_IN_TORCH, ("torch", "torch_xla"), REPLICAS),
+    "torch": Framework(_IN_TORCH | {"llama": "in_torch"}, ("torch", "numpy"), REPLICAS),
 }
 PRECISIONS = ("fp64", "fp32", "fp16")
 MESH_SETTINGS = ("tp_size", "pp_size", "pipeline", "slices")  # minitrain's side alone may have a mesh.
@@ -46,7 +47,7 @@ class Case:
     precision: str = "fp64"
 
     def __post_init__(self) -> None:
-        recipes = FRAMEWORKS[self.framework].recipes
+        recipes = FRAMEWORKS[self.framework].scripts
         if self.recipe not in recipes:
             raise UsageError(f"the {self.framework} oracle has {', '.join(recipes)}, not {self.recipe}")
         if self.precision == "fp16" and self.recipe != "haiku-resnet":
@@ -97,6 +98,6 @@ CASES = [
     Case(name, recipe, precision)
     for precision in PRECISIONS
     for name, framework in FRAMEWORKS.items()
-    for recipe in framework.recipes
+    for recipe in framework.scripts
     if precision != "fp16" or recipe == "haiku-resnet"
 ]

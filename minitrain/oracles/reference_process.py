@@ -49,7 +49,7 @@ def find_python(framework: str, python: str | None) -> str:
 def run_reference(case: Case, python: str, scratch: Path) -> None:
     """Train on the problem in `scratch`. A replica that fails ends the other, which would wait for ever."""
     framework = FRAMEWORKS[case.framework]
-    script = "in_haiku" if case.recipe == "haiku-resnet" else framework.script
+    script = framework.scripts[case.recipe]
     # A copy, since putting this package's home on the path would put its NumPy there too.
     shutil.copytree(Path(__file__).with_name("references"), scratch / "references")
     path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))

@@ -18,19 +18,19 @@ from minitrain.nn.lora import LoRA
 _WORTH_CUTTING = 1 << 17  # Parameters. Below this, a unit's buffers are too small to matter.
 
 
-def require_fit(model: nn.Layer, ranks: int, options: CommonOptions, wanted: int) -> None:
-    """Of tensor parallelism, and of a pipeline with `wanted` stages."""
+def require_fit(model: nn.Layer, ranks: int, options: CommonOptions, stages: int) -> None:
+    """Refuse a --tp-size, --pp-size or --slices that does not fit. `stages` is how many the schedule has."""
     tp_size, pp_size, slices = options.tp_size, options.pp_size, options.slice_count
     if tp_size == pp_size == slices == 1:
         return
-    stages, heads = most_stages(model, options.bucket_elements, options.exact), sorted(head_counts(model))
+    most, heads = most_stages(model, options.bucket_elements, options.exact), sorted(head_counts(model))
     if ranks % (tp_size * pp_size):
         cause = f"--tp-size {tp_size} × --pp-size {pp_size} needs a multiple of {tp_size * pp_size} ranks from mpirun"
     elif uneven := [count for count in heads if count % tp_size]:
         cause = f"--tp-size {tp_size} does not divide the model's {uneven[0]} heads"
-    elif wanted > stages:
-        cause = f"the model's layers make at most {stages} pipeline stage(s), not {wanted}"
-        if stages < most_stages(model, options.bucket_elements, exact=False):
+    elif stages > most:
+        cause = f"the model's layers make at most {most} pipeline stage(s), not {stages}"
+        if most < most_stages(model, options.bucket_elements, exact=False):
             cause += (
                 ", since an exact run keeps a unit's tied weights together; a lower --bucket-size parts them"
             )
@@ -40,7 +40,7 @@ def require_fit(model: nn.Layer, ranks: int, options: CommonOptions, wanted: int
     else:
         return
     meshes = ", ".join(
-        f"{t} × {p}" for t, p in fitting_meshes(model, ranks, max(stages * pp_size // wanted, 1))
+        f"{t} × {p}" for t, p in fitting_meshes(model, ranks, max(most * pp_size // stages, 1))
     )
     raise UsageError(f"{cause}. On {ranks} rank(s), --tp-size × --pp-size can be {meshes}")
 

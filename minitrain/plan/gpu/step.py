@@ -196,8 +196,8 @@ class GpuStep:
         held = np.array(self.schedule.held(self.strategy.micro_batches))
         memory["activations"] = held * self._on_rank[:, 1] * pieces[1].kept + pieces[1].passing
         # The logits are gone after B, but the last stage of GPipe runs every F first.
-        only_the_last = (*[(0, 0)] * (len(homes) - 1), (1, 0))
-        awaiting_loss = self.schedule.most_kept(self.strategy.micro_batches, only_the_last)
+        logits_by_stage = (*[(0, 0)] * (len(homes) - 1), (1, 0))  # Kept from F to B, and from B to W.
+        awaiting_loss = self.schedule.most_kept(self.strategy.micro_batches, logits_by_stage)
         memory["activations"] += pieces[2].kept * np.array(awaiting_loss)
         return memory
 
